@@ -1,0 +1,1 @@
+"""From operators to a Program: source text, buffers and launches."""

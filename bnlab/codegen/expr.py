@@ -1,0 +1,207 @@
+"""Integer expressions that Python can evaluate and templates can print.
+
+Sizes, grids and guards are written once with these. Values are never negative, comparisons give
+0 or 1, and plain ints fold as they meet. A divisor of 0 counts as 1, so empty tensors need no care.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+
+@dataclass(frozen=True)
+class Expr:
+    """`==` compares structure; use `equal` for a run-time comparison."""
+
+    op: str
+    args: tuple[Size, ...] = ()
+    name: str = ""
+
+    def __add__(self, other: Size) -> Size:
+        return self if other == 0 else Expr("+", (self, other))
+
+    def __mul__(self, other: Size) -> Size:
+        return 0 if other == 0 else self if other == 1 else Expr("*", (self, other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Size) -> Size:
+        return self if other == 0 else Expr("-", (self, other))
+
+    def __rsub__(self, other: Size) -> Size:
+        return Expr("-", (other, self))
+
+    def __floordiv__(self, other: Size) -> Size:
+        return self if other == 1 else Expr("/", (self, maximum(other, 1)))
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return Expr("/", (other, maximum(self, 1)))
+
+    def __mod__(self, other: Size) -> Size:
+        return 0 if other == 1 else Expr("%", (self, maximum(other, 1)))
+
+    def __rmod__(self, other: Size) -> Size:
+        return Expr("%", (other, maximum(self, 1)))
+
+    def __lt__(self, other: Size) -> Size:
+        return Expr("<", (self, other))
+
+    def __le__(self, other: Size) -> Size:
+        return Expr("<=", (self, other))
+
+    def __gt__(self, other: Size) -> Size:
+        return Expr(">", (self, other))
+
+    def __ge__(self, other: Size) -> Size:
+        return Expr(">=", (self, other))
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is only known at run time: use select, all_of or any_of.")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.op, self.args, self.name))
+
+    def __str__(self) -> str:
+        return Printer()(self)
+
+
+Size = int | Expr
+
+# operator: (what it computes, how tightly C binds it; 0 for a function call)
+_OPERATORS: dict[str, tuple[Callable[..., int], int]] = {
+    "*": (operator.mul, 6),
+    "/": (operator.floordiv, 6),
+    "%": (operator.mod, 6),
+    "+": (operator.add, 5),
+    "-": (operator.sub, 5),
+    "<": (operator.lt, 4),
+    "<=": (operator.le, 4),
+    ">": (operator.gt, 4),
+    ">=": (operator.ge, 4),
+    "==": (operator.eq, 4),
+    "&&": (lambda a, b: bool(a and b), 2),
+    "||": (lambda a, b: bool(a or b), 2),
+    "?": (lambda condition, a, b: a if condition else b, 1),
+    "smaller": (min, 0),
+    "larger": (max, 0),
+    "ceil_div": (lambda a, b: -(-a // max(b, 1)), 0),
+    "ceil_pow2": (lambda a: 1 << max(a - 1, 0).bit_length(), 0),
+}
+
+
+def symbol(name: str) -> Expr:
+    """A size that arrives at run time. `name` is a C identifier of bnlab's own making."""
+    return Expr("symbol", name=name)
+
+
+def named(name: str, value: Size) -> Size:
+    """`value`, printed as a local constant instead of in full at every use."""
+    return value if isinstance(value, int) or not value.args else Expr("named", (value,), name)
+
+
+def _apply(op: str, *args: Size) -> Size:
+    return int(_OPERATORS[op][0](*args)) if all(isinstance(a, int) for a in args) else Expr(op, args)
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return _apply("smaller", a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return _apply("larger", a, b)
+
+
+def clamp(value: Size, low: Size, high: Size) -> Size:
+    return maximum(minimum(value, high), low)
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return a if b == 1 else _apply("ceil_div", a, b)
+
+
+def ceil_pow2(a: Size) -> Size:
+    return _apply("ceil_pow2", a)
+
+
+def round_up(a: Size, multiple: Size) -> Size:
+    return ceil_div(a, multiple) * multiple
+
+
+def equal(a: Size, b: Size) -> Size:
+    return 1 if a == b else _apply("==", a, b)
+
+
+def select(condition: Size, a: Size, b: Size) -> Size:
+    if isinstance(condition, int):
+        return a if condition else b
+    return a if a == b else Expr("?", (condition, a, b))
+
+
+def all_of(*conditions: Size) -> Size:
+    return 0 if 0 in conditions else _join("&&", conditions, empty=1)
+
+
+def any_of(*conditions: Size) -> Size:
+    return 1 if 1 in conditions else _join("||", conditions, empty=0)
+
+
+def _join(op: str, conditions: tuple[Size, ...], empty: int) -> Size:
+    undecided = [c for c in conditions if isinstance(c, Expr)]
+    return reduce(lambda a, b: Expr(op, (a, b)), undecided) if undecided else empty
+
+
+def evaluate(value: Size, symbols: Mapping[str, int], known: dict[Expr, int] | None = None) -> int:
+    """Pass one `known` to many calls, and shared parts are computed once."""
+    if isinstance(value, int):
+        return int(value)
+    if value.op == "symbol":
+        return symbols[value.name]
+    known = {} if known is None else known
+    if (result := known.get(value)) is None:
+        args = [evaluate(a, symbols, known) for a in value.args]
+        known[value] = result = args[0] if value.op == "named" else int(_OPERATORS[value.op][0](*args))
+    return result
+
+
+class Printer:
+    """Prints expressions as C, and collects the constants that they need declared first."""
+
+    def __init__(self) -> None:
+        self._names: dict[Expr, str] = {}
+        self._uses: dict[str, int] = {}
+        self._pending: list[str] = []
+
+    def __call__(self, value: Size, context: int = 0) -> str:
+        if isinstance(value, int):
+            return str(int(value))
+        if value.op == "symbol":
+            return value.name
+        if value.op == "named":
+            return self._names.get(value) or self._declare(value)
+        binding = _OPERATORS[value.op][1]
+        if binding == 0:
+            return f"{value.op}({', '.join(map(self, value.args))})"
+        first, *rest = value.args
+        chains = binding >= 5 or (isinstance(first, Expr) and first.op == value.op and binding == 2)
+        parts = [self(first, binding - chains), *(self(a, binding) for a in rest)]
+        text = "{} ? {} : {}".format(*parts) if value.op == "?" else f" {value.op} ".join(parts)
+        return f"({text})" if binding <= context else text
+
+    def _declare(self, value: Expr) -> str:
+        text = self(value.args[0])
+        self._uses[value.name] = use = self._uses.get(value.name, 0) + 1
+        self._names[value] = name = value.name if use == 1 else f"{value.name}_{use}"
+        self._pending.append(f"const long long {name} = {text};")
+        return name
+
+    def declarations(self) -> Iterator[str]:
+        """The constants first used since the last call, in dependency order."""
+        pending, self._pending = self._pending, []
+        return iter(pending)

@@ -1,0 +1,1 @@
+"""Runs a Program on the cuda, emulator or cpu back end."""

@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import bnlab
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also run the tests past 2^31 elements")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and bnlab.cuda_backend() != "cuda":
+        pytest.skip("needs an NVIDIA GPU and CuPy")
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs about 20 GB of memory: pass --huge")
+
+
+@pytest.fixture(scope="session", params=["cpu", "emulator", CUDA])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["emulator", CUDA])
+def cuda_backend(request):
+    """The back ends that run CUDA text."""
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def onnx_files():
+    """The folder of other projects' ONNX files."""
+    if not (folder := os.environ.get("BNLAB_ONNX_FILES")):
+        pytest.skip("BNLAB_ONNX_FILES does not name the folder of other projects' ONNX files")
+    return Path(folder)
