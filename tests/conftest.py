@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,3 +49,18 @@ def onnx_files():
     if not (folder := os.environ.get("BNLAB_ONNX_FILES")):
         pytest.skip("BNLAB_ONNX_FILES does not name the folder of other projects' ONNX files")
     return Path(folder)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs `bnlab ...` in this process. The result has .code, .out and .err."""
+    from bnlab.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capfd.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run

@@ -1,0 +1,76 @@
+"""The `bnlab` command. Each subcommand is the function `command` in the module of its name.
+
+Exit status: 0 for a pass, 1 for a failed check, 2 for bad input.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+import bnlab
+
+if TYPE_CHECKING:
+    from bnlab.show import Report
+
+# A command's module is imported only when it runs, so `bnlab --help` stays quick.
+COMMANDS = {
+    "reproduce": "Run the published cases and compare with their numbers.",
+    "generate": "Write standalone CUDA or C++ for an ONNX model.",
+    "run": "Run an ONNX model on arrays from files.",
+    "check": "Test a BatchNorm implementation and name the cause of a failure.",
+    "compare": "Compare two saved arrays.",
+    "fixtures": "Write test inputs and expected outputs for another engine.",
+    "audit": "Look for BatchNorm faults in an ONNX model.",
+    "fold": "Fold an ONNX model's BatchNorm nodes into their neighbours.",
+    "bench": "Time bnlab against its peers.",
+    "doctor": "Say which back ends work here, and how to get the rest.",
+    "notebooks": "Copy the course into a folder.",
+}
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def finish(report: "Report", as_json: bool = False) -> NoReturn:
+    """Print a report and exit with its verdict."""
+    from bnlab.show import jsonable
+
+    if as_json:
+        print(json.dumps(jsonable(report.to_dict()), indent=2))
+    else:
+        report.document().print()
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+    )
+    app.callback()(_options)
+    chosen = next((word for word in arguments if not word.startswith("-")), None)
+    try:
+        for name, summary in COMMANDS.items():
+            command = import_module(f"bnlab.cli.{name}").command if name == chosen else lambda: None
+            app.command(name, short_help=summary)(command)
+        app(arguments, prog_name="bnlab")
+    except (bnlab.BnlabError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"bnlab {bnlab.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A workbench for Batch Normalization. Exit status: 0 pass, 1 failed check, 2 bad input."""

@@ -1,0 +1,17 @@
+"""Imports of packages that only some of bnlab needs."""
+
+from importlib import import_module
+from typing import Any
+
+from bnlab.errors import BackendError
+
+
+def require(module: str, purpose: str, package: str | None = None) -> Any:
+    """Import `module`, or say that `purpose` needs it. `package` is its name on PyPI, if that differs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise BackendError(
+            f"{purpose} needs {package} ({error}). Install it: pip install {package}"
+        ) from error

@@ -1,0 +1,169 @@
+"""The parts of a document. Each renders as HTML and for a terminal; their content is never markup."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.text import Text as RichText
+
+Tone = Literal["plain", "pass", "fail", "warn", "muted"]
+
+# tone: (terminal style, CSS). Text keeps the page's colour over a translucent tint, so any theme works.
+_TINT = "padding:1px 6px;border-radius:4px;font-weight:600;background:rgba({},.25)"
+_TONES: dict[Tone, tuple[str, str]] = {
+    "plain": ("", ""),
+    "pass": ("bold green", _TINT.format("46,160,67")),
+    "fail": ("bold red", _TINT.format("248,81,73")),
+    "warn": ("bold yellow", _TINT.format("210,153,34")),
+    "muted": ("dim", "opacity:.7"),
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def _printable(text: str) -> str:
+    """A tensor name may hold anything, an escape sequence too."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+@dataclass(frozen=True)
+class Text:
+    """A paragraph, or a table cell, in a tone."""
+
+    text: str
+    tone: Tone = "plain"
+
+    def inline(self) -> str:
+        text = escape(_printable(self.text))
+        return text if self.tone == "plain" else f'<span style="{_TONES[self.tone][1]}">{text}</span>'
+
+    def html(self) -> str:
+        return f'<div style="margin:4px 0;white-space:pre-wrap">{self.inline()}</div>'
+
+    def terminal(self) -> RichText:
+        from rich.text import Text as RichText
+
+        return RichText(_printable(self.text), style=_TONES[self.tone][0])
+
+
+def verdict(ok: bool | None) -> Text:
+    """pass, FAIL, or for None, not run."""
+    return Text("not run", "muted") if ok is None else Text("pass", "pass") if ok else Text("FAIL", "fail")
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+    def html(self) -> str:
+        return f'<div style="margin:10px 0 4px;font-weight:700">{Text(self.text).inline()}</div>'
+
+    def terminal(self) -> RenderableType:
+        heading = Text(self.text).terminal()
+        heading.stylize("bold")
+        return heading
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are Text, numbers (floats get three digits; columns of them align right), None or anything."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+    def html(self) -> str:
+        sides = self._sides()
+
+        def line(tag: str, row: Sequence[object]) -> str:
+            cells = (
+                f'<{tag} style="text-align:{side}">{_cell(value).inline()}</{tag}>'
+                for side, value in zip(sides, row, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        body = "".join(line("td", row) for row in self.rows)
+        return (
+            '<table style="margin:4px 0;table-layout:auto;white-space:pre-wrap">'
+            f"<thead>{line('th', self.columns)}</thead><tbody>{body}</tbody></table>"
+        )
+
+    def terminal(self) -> RenderableType:
+        from rich import box
+        from rich.table import Table as RichTable
+
+        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for column, side in zip(self.columns, self._sides(), strict=True):
+            table.add_column(Text(column).terminal(), justify=side, overflow="fold")
+        for row in self.rows:
+            table.add_row(*(_cell(value).terminal() for value in row))
+        return table
+
+    def _sides(self) -> list[Literal["left", "right"]]:
+        return [
+            "right" if any(isinstance(row[i], Real) for row in self.rows) else "left"
+            for i in range(len(self.columns))
+        ]
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    if isinstance(value, Real) and not isinstance(value, Integral):
+        return Text(f"{float(value):.0f}" if 999.5 <= abs(float(value)) < 1e6 else f"{float(value):.3g}")
+    return Text("" if value is None else str(value))
+
+
+# Mid tones, legible on white and on near-black.
+_SYNTAX = {
+    "Comment.Preproc": "#b0761a",
+    "Comment": "#7d8590",
+    "Keyword.Type": "#1f9389",
+    "Keyword": "#a05fe0",
+    "Name.Builtin": "#d9622b",
+    "Name.Function": "#3b82e8",
+    "Literal": "#3a9648",
+}
+
+
+class Code(str):
+    """Source text: a str in every way, which a notebook shows highlighted."""
+
+    language: str
+
+    def __new__(cls, text: str, language: str = "cuda") -> Code:
+        self = super().__new__(cls, text)
+        self.language = language
+        return self
+
+    def html(self) -> str:
+        from pygments.lexers import get_lexer_by_name
+
+        pieces = []
+        for token, text in get_lexer_by_name(self.language).get_tokens(_printable(self)):
+            kind = str(token).removeprefix("Token.")
+            color = next((color for prefix, color in _SYNTAX.items() if kind.startswith(prefix)), None)
+            text = escape(text, quote=False)
+            pieces.append(f'<span style="color:{color}">{text}</span>' if color else text)
+        return (
+            '<pre style="margin:4px 0;padding:8px;max-height:40em;overflow:auto;white-space:pre;'
+            f'background:rgba(128,128,128,.08)">{"".join(pieces)}</pre>'
+        )
+
+    _repr_html_ = html
+
+    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
+        printer.text(str(self))  # type: ignore[attr-defined]
+
+    def terminal(self) -> RenderableType:
+        from rich.syntax import Syntax
+
+        return Syntax(_printable(self), self.language, theme="ansi_dark", word_wrap=True)
+
+
+Block = Text | Heading | Table | Code

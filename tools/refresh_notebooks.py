@@ -1,0 +1,97 @@
+"""Stamp the set-up cell into notebooks, run them, and save them with small, current outputs.
+
+python tools/refresh_notebooks.py [NOTEBOOK ...] [--pictures DIR] [--stamp-only]
+"""
+
+import argparse
+import base64
+import io
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+METADATA = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python"},
+}
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def stamp(notebook: nbformat.NotebookNode) -> None:
+    """Put the shared set-up cell before all other code, and drop what differs from run to run."""
+    cells = [cell for cell in notebook.cells if "setup" not in cell.metadata.get("tags", [])]
+    setup = nbformat.v4.new_code_cell((ROOT / "tools/setup_cell.py").read_text().strip())
+    setup.metadata.tags = ["setup"]
+    cells.insert(next((i for i, cell in enumerate(cells) if cell.cell_type == "code"), len(cells)), setup)
+    for number, cell in enumerate(cells):
+        cell.id = f"cell-{number}"
+    notebook.update(cells=cells, metadata=METADATA, nbformat_minor=5)
+
+
+def run(notebook: nbformat.NotebookNode, folder: Path) -> None:
+    NotebookClient(
+        notebook,
+        timeout=600,
+        record_timing=False,
+        store_widget_state=False,
+        coalesce_streams=True,
+        resources={"metadata": {"path": str(folder)}},
+    ).execute()
+    notebook.metadata = METADATA
+
+
+def shrink(notebook: nbformat.NotebookNode, pictures: Path | None, stem: str) -> None:
+    """Store pictures with a palette, at a third of the size. Drop widgets, which need a live kernel."""
+    for cell in notebook.cells:
+        if cell.cell_type != "code":
+            continue
+        cell.outputs = [output for output in cell.outputs if WIDGET not in output.get("data", {})]
+        for number, output in enumerate(cell.outputs):
+            if png := output.get("data", {}).get("image/png"):
+                image = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
+                image = image.quantize(256, Image.Quantize.MAXCOVERAGE)
+                image.save(buffer := io.BytesIO(), "png", optimize=True)
+                output.data["image/png"] = base64.b64encode(buffer.getvalue()).decode()
+                output.data["text/plain"] = re.sub(r" at 0x\w+", "", output.data.get("text/plain", ""))
+                if pictures:
+                    pictures.mkdir(parents=True, exist_ok=True)
+                    image.save(pictures / f"{stem}-{cell.id}-{number}.png")
+
+
+def refresh(path: Path, options: argparse.Namespace) -> bool:
+    start = time.monotonic()
+    notebook = nbformat.read(path, as_version=4)
+    stamp(notebook)
+    if not options.stamp_only:
+        try:
+            run(notebook, path.parent)
+        except CellExecutionError as error:
+            print(f"{path.name}: failed, and left as it was\n{error}", file=sys.stderr)
+            return False
+        shrink(notebook, options.pictures, path.stem)
+    nbformat.write(notebook, path)
+    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", path], check=True)
+    print(f"{path.name}: {time.monotonic() - start:.0f} s, {path.stat().st_size // 1024} KB")
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(ROOT.glob("notebooks/*.ipynb")))
+    parser.add_argument("--pictures", type=Path, metavar="DIR", help="also write every picture here")
+    parser.add_argument("--stamp-only", action="store_true", help="update the set-up cell and run nothing")
+    options = parser.parse_args()
+    failures = [path for path in options.notebooks if not refresh(path, options)]
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
