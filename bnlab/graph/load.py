@@ -1,0 +1,117 @@
+"""The one way in for ONNX: a path or a ModelProto becomes a checked, sorted, private graph."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from bnlab.errors import InputError, ModelError
+from bnlab.graph import files, validate
+from bnlab.graph.constants import Constants
+
+Source = str | os.PathLike[str] | onnx.ModelProto
+
+
+def load(source: Source) -> ir.Model:
+    """Read and check a model. The result shares nothing with `source` and needs no side file.
+
+    An initializer that is also listed as an input is a constant, and leaves the list of inputs.
+    """
+    proto, path = _private_copy(source)
+    if not proto.HasField("graph") or not proto.graph.output:
+        raise ModelError("The model is empty: it has no graph with an output. Export it again.")
+    for opset in proto.opset_import:
+        if opset.domain == "ai.onnx":
+            opset.domain = ""
+    opsets = {opset.domain: opset.version for opset in proto.opset_import}
+    uses_standard = any(node.domain in ("", "ai.onnx") for node in proto.graph.node)
+    if not opsets or not 0 < opsets.get("", int(not uses_standard)) < 2**31:
+        raise ModelError(
+            "The model names no valid opset, so it may be truncated. Export or download it again."
+        )
+
+    tensors = list(validate.tensors(proto))
+    validate.check_tensors(tensors)
+    is_sorted = validate.check_wiring(proto, opsets)
+    files.read_side_files([t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL], path)
+    _normalise(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ModelError(f"The model is malformed: {cause}. Export it again.") from error
+    if not is_sorted:
+        for body in (model.graph, *model.functions.values()):
+            body.sort()
+    _check_made_constants(model)
+    return model
+
+
+def opset_of(model: ir.Model) -> int:
+    """The version of the standard operator set."""
+    return model.opset_imports.get("", onnx.defs.onnx_opset_version())
+
+
+def _private_copy(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+    if isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        return proto, None
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"Expected the path of an ONNX file or an onnx.ModelProto, not a {type(source).__name__}. "
+            "Export a PyTorch module with bnlab.export first."
+        )
+    return files.read(Path(source)), Path(source)
+
+
+def _normalise(proto: onnx.ModelProto) -> None:
+    """Remove the variations between exporters that no later pass should have to know."""
+    room = files.MAX_BYTES
+    for graph in validate.bodies([proto.graph, *proto.functions]):
+        if not isinstance(graph, onnx.GraphProto):
+            continue
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            dims = value.type.tensor_type.shape.dim
+            for dim in dims:
+                if dim.dim_value == -1:  # how Paddle and others write a dynamic size
+                    dim.ClearField("dim_value")
+            validate.check_shape((dim.dim_value for dim in dims), f"Value {value.name!r}")
+        for sparse in graph.sparse_initializer:
+            graph.initializer.append(_dense(sparse, room))
+            room -= files.byte_size(graph.initializer[-1])
+        del graph.sparse_initializer[:]
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    inputs = [value for value in proto.graph.input if value.name not in stored]
+    del proto.graph.input[:]
+    proto.graph.input.extend(inputs)
+    proto.ir_version = max(proto.ir_version, 4)  # before 4, every initializer had to be an input
+
+
+def _dense(sparse: onnx.SparseTensorProto, room: int) -> onnx.TensorProto:
+    values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+    what = f"Sparse tensor {sparse.values.name!r}"
+    validate.check_shape(sparse.dims, what, room // values.itemsize)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    try:
+        (dense.reshape(-1) if indices.ndim == 1 else dense)[tuple(np.atleast_2d(indices.T))] = values
+    except (IndexError, ValueError) as error:
+        raise ModelError(f"{what} is malformed: {error}. Export the model again.") from error
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _check_made_constants(model: ir.Model) -> None:
+    """ConstantOfShape and Expand declare sizes too. Constants holds them as views, and counts them."""
+    constants = Constants()
+    for node in model.graph.all_nodes():
+        if node.op_type in ("ConstantOfShape", "Expand") and node.domain == "":
+            shape = constants.get(node.inputs[-1])
+            if shape is not None and shape.ndim == 1 and shape.dtype == np.int64:
+                validate.check_shape(
+                    shape[: validate.MAX_RANK + 1].tolist(), f"Node {node.outputs[0].name!r}"
+                )
+            constants.get(node.outputs[0])
