@@ -1,0 +1,1 @@
+"""Judging results: comparison, the conformance suite, diagnosis and audit."""
