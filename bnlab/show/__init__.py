@@ -3,6 +3,7 @@
 from bnlab.show.blocks import Block, Code, Heading, Table, Text, verdict
 from bnlab.show.document import Displayable, Document, Report, jsonable
 from bnlab.show.style import COLORS, FAIL, MUTED, PASS, figure, use_style
+from bnlab.show.widgets import sliders
 
 __all__ = [
     "COLORS",
@@ -19,6 +20,7 @@ __all__ = [
     "Text",
     "figure",
     "jsonable",
+    "sliders",
     "use_style",
     "verdict",
 ]

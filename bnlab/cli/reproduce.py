@@ -1,0 +1,20 @@
+from typing import Annotated
+
+import typer
+
+from bnlab.cli import JsonOption, finish
+
+
+def command(
+    cases: Annotated[
+        list[str] | None, typer.Argument(help="sofie, marabou, daphne, paddle or a full name. Default: all.")
+    ] = None,
+    backend: Annotated[
+        list[str] | None, typer.Option(help="cuda, emulator or cpu; repeat for more. Default: all that work.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Build, export, generate and run the published cases, and compare with their numbers."""
+    from bnlab.reproduce import reproduce
+
+    finish(reproduce(cases or (), backend or ()), as_json)

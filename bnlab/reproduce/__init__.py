@@ -1,0 +1,43 @@
+"""Runs other projects' published cases and compares with their numbers."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from bnlab.errors import BackendError, InputError
+from bnlab.reproduce.results import Outcome, Reproduction
+from bnlab.runtime import backends as runtime
+
+# case: the module whose `run(case, backends) -> Outcome` reproduces it
+RUNNERS = {
+    "sofie_batchnorm2d": "models",
+    "marabou_linear_bn_linear": "models",
+    "daphne_train_forward": "daphne",
+    "daphne_backward": "daphne",
+}
+
+
+def reproduce(cases: str | Sequence[str] = (), backends: str | Sequence[str] = ()) -> Reproduction:
+    """By default every case, on every back end that works here. `cases` may be prefixes, like "daphne"."""
+    names = _chosen(_listed(cases))
+    if asked := _listed(backends):
+        working, unavailable = list(dict.fromkeys(runtime.resolve(name).name for name in asked)), {}
+    else:
+        unavailable = {name: problem for name in runtime.NAMES if (problem := runtime.problem(name))}
+        working = [name for name in runtime.NAMES if name not in unavailable]
+    if not working:
+        raise BackendError("No back end works here.\n" + "\n".join(dict.fromkeys(unavailable.values())))
+    outcomes: list[Outcome] = [
+        import_module(f"{__name__}.{RUNNERS[name]}").run(name, working) for name in names
+    ]
+    return Reproduction(working, outcomes, unavailable)
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _chosen(prefixes: list[str]) -> list[str]:
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in RUNNERS):
+            raise InputError(f"There is no case {prefix!r}. Choose from: {', '.join(RUNNERS)}.")
+    return [name for name in RUNNERS if name.startswith(tuple(prefixes) or "")]

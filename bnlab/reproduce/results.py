@@ -1,0 +1,114 @@
+"""What a reproduced case reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bnlab.show import Block, Document, Heading, Report, Table, Text, verdict
+from bnlab.zoo import CASES
+
+
+@dataclass(frozen=True)
+class Row:
+    """One output against its published values. `published` and `ours` are the worst element's."""
+
+    variant: str
+    backend: str
+    output: str
+    published: float
+    ours: float
+    error: float
+    tolerance: float
+    relative: bool
+    ok: bool
+
+
+def judge(
+    variant: str,
+    backend: str,
+    output: str,
+    ours: ArrayLike,
+    published: ArrayLike,
+    tolerance: float,
+    *,
+    relative: bool = False,
+) -> Row:
+    """`relative` divides the error by the largest published value. NaN and a wrong shape never pass."""
+    published = np.asarray(published, np.float64)
+    ours = np.asarray(ours, np.float64) if np.shape(ours) == published.shape else published * np.nan
+    errors = np.abs(ours - published) / (np.abs(published).max() if relative else 1)
+    worst = errors.argmax()  # the first NaN, if there is one
+    expected, actual, error = (float(a.flat[worst]) for a in (published, ours, errors))
+    return Row(variant, backend, output, expected, actual, error, tolerance, relative, error <= tolerance)
+
+
+@dataclass(frozen=True)
+class Outcome(Report):
+    """One case: its rows, remarks on them, and any further report that belongs to it."""
+
+    case: str
+    rows: Sequence[Row]
+    notes: Sequence[str] = ()
+    details: Report | None = None
+
+    @property
+    def ok(self) -> bool:
+        return (
+            bool(self.rows) and all(row.ok for row in self.rows) and (self.details is None or self.details.ok)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "source": CASES[self.case].source}
+
+    def document(self) -> Document:
+        case = CASES[self.case]
+        columns = ["run", "back end", "output", "published", "ours", "error", "tolerance", "verdict"]
+        return Document(
+            f"{case.name} - {case.title}",
+            Text(case.source, "muted"),
+            Table(columns, [_cells(row) for row in self.rows]),
+            *self.notes,
+            *([] if self.details is None else self.details.document().blocks),
+        )
+
+
+def _cells(row: Row) -> list[object]:
+    return [
+        row.variant,
+        row.backend,
+        row.output,
+        f"{row.published: .11g}",
+        f"{row.ours: .11g}",
+        f"{row.error:.1e}",
+        f"{row.tolerance:.0e}{' relative' if row.relative else ''}",
+        verdict(row.ok),
+    ]
+
+
+@dataclass(frozen=True)
+class Reproduction(Report):
+    backends: Sequence[str]
+    cases: Sequence[Outcome]
+    unavailable: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return all(case.ok for case in self.cases)
+
+    def document(self) -> Document:
+        blocks: list[Block] = [block for case in self.cases for block in case.document().blocks]
+        failed = [case.case for case in self.cases if not case.ok]
+        ran = ", ".join(self.backends)
+        return Document(
+            "",
+            *blocks,
+            Heading("Summary"),
+            Text("Each row shows its worst element. Outputs were filled with NaN before each run.", "muted"),
+            *(Text(f"{name} was not run: {reason}", "muted") for name, reason in self.unavailable.items()),
+            Text(f"Failed: {', '.join(failed)}.", "fail")
+            if failed
+            else Text(f"{len(self.cases)} of {len(self.cases)} cases reproduced on {ran}.", "pass"),
+        )
