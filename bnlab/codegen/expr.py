@@ -196,10 +196,13 @@ class Printer:
 
     def _declare(self, value: Expr) -> str:
         text = self(value.args[0])
-        self._uses[value.name] = use = self._uses.get(value.name, 0) + 1
-        self._names[value] = name = value.name if use == 1 else f"{value.name}_{use}"
+        self._names[value] = name = self.unique(value.name)
         self._pending.append(f"const long long {name} = {text};")
         return name
+
+    def unique(self, name: str) -> str:
+        self._uses[name] = use = self._uses.get(name, 0) + 1
+        return name if use == 1 else f"{name}_v{use}"
 
     def declarations(self) -> Iterator[str]:
         """The constants first used since the last call, in dependency order."""

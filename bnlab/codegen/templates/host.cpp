@@ -1,0 +1,71 @@
+{# The entry point of a "cpp" program: it picks each step's strategy and launches the kernels. #}
+// What stays the same from call to call. The runtime fills it in, eight bytes a field.
+struct Bound {
+  void (*parallel_for)(void (*work)(void* context, long long task), void* context, long long tasks);
+  int (*matrix_product)(int bytes, const void* a, const void* b, void* out, long long m, long long k, long long n,
+                        int transpose_a, int transpose_b);
+  long long cache_bytes;
+{% for size in program.sizes %}
+  long long {{ size }};
+{% endfor %}
+{% for buffer in program.constants %}
+  const {{ buffer.dtype | c_type }}* {{ buffer.name }};
+{% endfor %}
+};
+
+template <class Work> static inline void launch(const Bound* bound, long long tasks, Work work) {
+  const auto each = [&](long long task) { work(task, tasks); };
+  if (tasks == 1) each(0);
+  else if (tasks > 1)
+    bound->parallel_for([](void* context, long long task) { (*(decltype(&each))context)(task); }, (void*)&each, tasks);
+}
+
+struct Scratch {
+  char small[1 << 14];
+  void* large;
+  explicit Scratch(long long bytes) : large(bytes + 64 > (1 << 14) ? __builtin_malloc(bytes + 64) : small) {}
+  ~Scratch() { if (large != small) __builtin_free(large); }
+  char* at(long long offset) { return (char*)large + (-(unsigned long long)large & 63) + offset; }
+};
+
+// Returns 0, or 1 if memory ran out, or 2 if a matrix product failed.
+{{ linkage }} int run({{ parameters | wrap_arguments }}) {
+  [[maybe_unused]] const long long cache_bytes = bound->cache_bytes;
+{% for size in program.sizes %}
+  [[maybe_unused]] const long long {{ size }} = bound->{{ size }};
+{% endfor %}
+{% for buffer in program.constants %}
+  const auto* {{ buffer.name }} = bound->{{ buffer.name }};
+{% endfor %}
+{% if host.scratch %}
+{% for line in host.scratch_declarations %}
+  {{ line }}
+{% endfor %}
+  Scratch scratch({{ host.scratch_bytes }});
+  if (!scratch.large) return 1;
+{% for buffer, offset in host.scratch %}
+  auto* {{ buffer.name }} = ({{ buffer.dtype | c_type }}*)scratch.at({{ offset }});
+{% endfor %}
+{% endif %}
+{% for step in host.steps %}
+
+  // {{ step.title }}
+{% for line in step.declarations %}
+  {{ line }}
+{% endfor %}
+{% for branch in step.branches %}
+  {{ branch.opening }}  // {{ branch.name }}
+{% for call in branch.calls %}
+{% if call.name %}
+    launch(bound, {{ call.grid[0] }}, [&](long long task, long long tasks) {
+      {{ call.name }}({{ (call.args + ["task", "tasks"]) | wrap_arguments(10) }});
+    });
+{% else %}
+    if (bound->matrix_product({{ call.args | join(", ") }})) return 2;
+{% endif %}
+{% endfor %}
+{% endfor %}
+  }
+{% endfor %}
+  return 0;
+}

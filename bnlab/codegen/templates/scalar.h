@@ -1,0 +1,45 @@
+{% if target == "cuda" %}
+#define FORMULA __device__ __forceinline__
+#define SIZES __host__ __device__ inline
+{% else %}
+#define FORMULA static inline __attribute__((always_inline))
+#define SIZES static inline
+{% endif %}
+
+SIZES long long smaller(long long a, long long b) { return a < b ? a : b; }
+SIZES long long larger(long long a, long long b) { return a > b ? a : b; }
+SIZES long long ceil_div(long long a, long long b) { return b > 1 ? (a + b - 1) / b : a; }
+SIZES long long ceil_pow2(long long a) {
+  long long power = 1;
+  while (power < a) power *= 2;
+  return power;
+}
+
+// widen: from the stored type to the type that arithmetic is done in. narrow<T>: back again.
+FORMULA float widen(float v) { return v; }
+FORMULA double widen(double v) { return v; }
+template <class T> struct Stored {
+  template <class Real> {{ "static FORMULA" if target == "cuda" else "FORMULA" }} T from(Real v) { return T(v); }
+};
+template <class T, class Real> FORMULA T narrow(Real v) { return Stored<T>::from(v); }
+
+{% if target == "cuda" %}
+FORMULA double inverse_sqrt(double v) { return rsqrt(v); }
+FORMULA float exponential(float v) { return expf(v); }
+FORMULA double exponential(double v) { return exp(v); }
+FORMULA float hyperbolic_tangent(float v) { return tanhf(v); }
+FORMULA double hyperbolic_tangent(double v) { return tanh(v); }
+{% else %}
+FORMULA double inverse_sqrt(double v) { return 1 / __builtin_sqrt(v); }
+FORMULA float exponential(float v) { return __builtin_expf(v); }
+FORMULA double exponential(double v) { return __builtin_exp(v); }
+FORMULA float hyperbolic_tangent(float v) { return __builtin_tanhf(v); }
+FORMULA double hyperbolic_tangent(double v) { return __builtin_tanh(v); }
+
+template <class To, class From> FORMULA To same_bits(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+{% endif %}
+template <class Real> FORMULA bool is_finite(Real v) { return v - v == 0; }

@@ -1,0 +1,109 @@
+// 32-byte vectors, which the compiler maps to AVX or to pairs of SSE or NEON registers.
+// load and store convert between the stored type and Floats or Doubles, at any alignment.
+typedef float Floats __attribute__((vector_size(32)));
+typedef double Doubles __attribute__((vector_size(32)));
+template <class V> constexpr int LANES = sizeof(V) / sizeof(V{}[0]);
+
+template <class V, class Real> FORMULA V splat(Real v) { return v - V{}; }
+template <class V> FORMULA V lane_numbers() {
+  V numbers;
+  for (int k = 0; k < LANES<V>; ++k) numbers[k] = k;
+  return numbers;
+}
+template <class V> FORMULA double lane_sum(V v) {
+  double sum = 0;
+  for (int k = 0; k < LANES<V>; k += 4) sum += (double(v[k]) + v[k + 1]) + (double(v[k + 2]) + v[k + 3]);
+  return sum;
+}
+template <class V> FORMULA V exponential(V v) {
+  for (int k = 0; k < LANES<V>; ++k) v[k] = exponential(v[k]);
+  return v;
+}
+template <class V> FORMULA V hyperbolic_tangent(V v) {
+  for (int k = 0; k < LANES<V>; ++k) v[k] = hyperbolic_tangent(v[k]);
+  return v;
+}
+
+template <class V> FORMULA V read_bytes(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+// A streaming store goes round the cache, and so saves reading the line that it overwrites.
+// It needs an aligned address, and finish_streaming() before another thread reads it.
+template <class V> FORMULA void write_bytes(void* to, V v, bool stream) {
+#ifdef __AVX__
+  if (stream) return (void)({ asm("vmovntps %1, %0" : "=m"(*(V*)to) : "x"(v)); });
+#endif
+  __builtin_memcpy(to, &v, sizeof v);
+}
+FORMULA bool can_stream(const void* to) { return (unsigned long long)to % 64 == 0; }
+FORMULA void finish_streaming() {
+#ifdef __AVX__
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
+FORMULA Floats load(const float* p) { return read_bytes<Floats>(p); }
+FORMULA Doubles load(const double* p) { return read_bytes<Doubles>(p); }
+FORMULA void store(float* p, Floats v, bool stream = false) { write_bytes(p, v, stream); }
+FORMULA void store(double* p, Doubles v, bool stream = false) { write_bytes(p, v, stream); }
+{% if halves %}
+
+// Halves. GCC makes poor code of the portable forms, so x86 gets its instructions by name.
+typedef unsigned short Shorts __attribute__((vector_size(16)));
+typedef unsigned Words __attribute__((vector_size(32)));
+{% endif %}
+{% if "f16.h" in halves %}
+FORMULA Floats load(const __half* p) {
+  Floats v;
+#ifdef __F16C__
+  asm("vcvtph2ps %1, %0" : "=x"(v) : "xm"(read_bytes<Shorts>(p)));
+#else
+  for (int k = 0; k < 8; ++k) v[k] = widen(p[k]);
+#endif
+  return v;
+}
+FORMULA void store(__half* p, Floats v, bool stream = false) {
+  Shorts halves;
+#ifdef __F16C__
+  asm("vcvtps2ph $0, %1, %0" : "=x"(halves) : "x"(v));
+#else
+  for (int k = 0; k < 8; ++k) halves[k] = narrow<__half>(v[k]).bits;
+#endif
+  write_bytes(p, halves, stream);
+}
+{% endif %}
+{% if "bf16.h" in halves %}
+FORMULA Floats load(const __nv_bfloat16* p) {
+  Words words;
+#ifdef __AVX2__
+  asm("vpmovzxwd %1, %0" : "=x"(words) : "xm"(read_bytes<Shorts>(p)));
+#else
+  words = __builtin_convertvector(read_bytes<Shorts>(p), Words);
+#endif
+  return Floats(words << 16);
+}
+FORMULA void store(__nv_bfloat16* p, Floats v, bool stream = false) {
+  const Words words = top_half<Words>(v);
+  Shorts halves;
+#ifdef __AVX2__
+  asm("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(words));
+#else
+  halves = __builtin_convertvector(words, Shorts);
+#endif
+  write_bytes(p, halves, stream);
+}
+{% endif %}
+
+// The first `count` lanes only; the others load as zero.
+template <class T> FORMULA auto load_part(const T* p, long long count) {
+  T lanes[8] = {};
+  __builtin_memcpy(lanes, p, count * sizeof(T));
+  return load(lanes);
+}
+template <class T, class V> FORMULA void store_part(T* p, V v, long long count) {
+  T lanes[8];
+  store(lanes, v);
+  __builtin_memcpy(p, lanes, count * sizeof(T));
+}
