@@ -1,0 +1,74 @@
+"""Compiles CUDA text, and the scheduler that runs it, with the host's C++ compiler."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from bnlab.errors import CompileError
+from bnlab.runtime import cxx
+from bnlab.runtime.emulator.source import FILE, includes, translate
+
+_COMMON = ("-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing")
+_KERNEL = (
+    *_COMMON,
+    *("-O1", "-w", "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics"),
+    "-fno-diagnostics-show-caret",
+)
+# The compiler reports each access to native/memory.cpp. Split structs would be reported piece by piece.
+_CHECKED = ("-DEMU_CHECKED", "-g1", "-fsanitize=thread,alignment,bounds")
+_CHECKED_GCC = ("-fno-tree-sra", "-fstack-clash-protection", "--param=tsan-instrument-func-entry-exit=0")
+
+
+@cache
+def native(*names: str) -> str:
+    folder = Path(__file__).with_name("native")
+    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in names)
+
+
+def build(source: str, entries: Sequence[str], checked: bool, prelude: str = "") -> Path:
+    """A library that exports emu_run_<i> and emu_signature_<i> for each kernel in `entries`."""
+    headers = ["abi.h", "signature.h", "cuda.h", "math.h", *(["half.h"] if includes(source) else [])]
+    text = f'{native(*headers)}{prelude}\n#line 1 "{FILE}"\n{translate(source)}\n\n#line 1 "entry"\n'
+    text += "".join(f"EMU_ENTRY({i}, {name})\n" for i, name in enumerate(entries))
+    flags: tuple[str, ...] = _KERNEL
+    if checked:
+        flags += _CHECKED if "__clang__" in cxx.identity(cxx.compiler()) else _CHECKED + _CHECKED_GCC
+    scheduler = _scheduler(checked)
+    try:
+        return cxx.build_library(text, flags, link=[str(scheduler)])
+    except CompileError as error:
+        raise CompileError(explain(str(error), source)) from None
+
+
+def _scheduler(checked: bool) -> Path:
+    if not checked:
+        return cxx.build_library(native("abi.h", "scheduler.cpp"), ("-O2", *_COMMON))
+    text = native("abi.h", "scheduler.cpp", "races.cpp", "memory.cpp", "watchdog.cpp")
+    return cxx.build_library(text, ("-O2", "-DEMU_CHECKED", *_COMMON), link=["-ldl"])
+
+
+def explain(log: str, source: str) -> str:
+    """A compiler's first errors, each at the user's own line, which is quoted."""
+    lines = source.split("\n")
+    place = re.compile(rf"{re.escape(FILE)}[:(](\d+)")
+    entries = log.splitlines()
+    found: dict[str, None] = {}
+    for i, entry in enumerate(entries):
+        if not (error := re.search(r"\berror(?: #[\w-]+)?: (.*)", entry)):
+            continue
+        # An error inside one of the emulator's headers comes with the line that led there.
+        near = (place.search(other) for other in [entry, *entries[max(i - 1, 0) : i + 4]])
+        message = error[1].replace("emu::math::", "").replace("emu_var_", "")
+        if entry.startswith("entry") and found:
+            continue
+        if re.search(r"__\w+\W+ (was not declared|is undefined)|undeclared identifier '__", message):
+            message += (
+                " (misspelt, missing its #include, or an intrinsic that this back end does not support)"
+            )
+        if at := next(filter(None, near), None):
+            line = min(int(at[1]), len(lines))
+            found[f"{FILE}:{line}: error: {message}\n  line {line} | {lines[line - 1].strip()}"] = None
+        else:
+            found[f"error: {message}"] = None
+    return "The kernel does not compile:\n" + ("\n".join(list(found)[:5]) or log)

@@ -1,0 +1,172 @@
+"""Puts what the emulator caught into words: the kernel, block, thread, buffer, line and remedy."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from bnlab.runtime.emulator.limits import MAX_SHARED, Dim3
+from bnlab.runtime.emulator.source import FILE
+
+_NUMBERS = (
+    "block thread line site access other_block other_thread other_line other_site other_access "
+    "offset bytes extent item count"
+)
+_VERBS = ("reads", "writes", "atomically updates", "atomically updates")
+_SIMPLE = {
+    "assert": "Assertion failed in {kernel}: {who} found `{text}` false.",
+    "trap": "Trap in {kernel}: {who} called __trap().",
+    "crash": "Crash in {kernel}: {who} stopped with the signal '{text}'.",
+    "division": "Crash in {kernel}: {who} divides an integer by zero. A GPU would go on with a wrong value.",
+    "stack": "Crash in {kernel}: {who} overflowed its stack. Look for endless recursion or a huge local array.",
+    "timeout": (
+        "Timeout in {kernel}: {who} was still running when the block's time ran out. Look for an endless loop, "
+        "or a wait for a thread that has not run yet; if the block is just slow, pass a larger timeout=."
+    ),
+    "mask": "Bad warp mask in {kernel}: {who} calls a _sync function with mask {count:#010x}, which omits its lane.",
+    "width": "Bad shuffle in {kernel}: {who} passes width {count}. It must be a power of two, up to 32.",
+    "launch bounds": "Illegal launch of {kernel}: its __launch_bounds__ allow at most {count} threads in a block.",
+    "shared": f"Illegal launch of {{kernel}}: it uses {{count}} bytes of shared memory, and a block has {MAX_SHARED}.",
+    "record": "{kernel} makes more than {count:,} accesses, too many to record. Record a smaller launch.",
+    "memory": "The emulator ran out of memory in {kernel}. Launch it on smaller arrays.",
+    "absent lane": (
+        "Undefined value in {kernel}: {who} shuffles from lane {count}, which is outside the mask or the block. "
+        "The emulator gives NaN (or -1), where a GPU gives anything."
+    ),
+}
+
+
+class Fault(ctypes.Structure):
+    """emu::Fault of native/scheduler.cpp."""
+
+    _fields_ = (
+        ("kind", ctypes.c_char * 32),
+        ("text", ctypes.c_char * 224),
+        *((name, ctypes.c_longlong) for name in _NUMBERS.split()),
+    )
+
+
+def lines_at(library: Path, sites: list[int]) -> list[int]:
+    """The line of the user's text that each instruction came from; 0 where that is not known."""
+    if not sites or not (tool := shutil.which("addr2line")):
+        return [0] * len(sites)
+    command = [tool, "--addresses", "--inlines", "-e", str(library), *map(hex, sites)]
+    chains = re.split(r"(?m)^0x\w+$", subprocess.run(command, capture_output=True, text=True).stdout)[1:]
+    found = [re.search(rf"{re.escape(FILE)}:(\d+)", chain) for chain in chains]
+    return [int(match[1]) if match else 0 for match in found] or [0] * len(sites)
+
+
+@dataclass
+class Story:
+    fault: Fault
+    kernel: str
+    grid: Dim3
+    block: Dim3
+    source: str
+    library: Path
+
+    def tell(self) -> str:
+        fault = self.fault
+        kind, self.text = fault.kind.decode(), fault.text.decode(errors="replace")
+        self.who = self._thread(fault.block, fault.thread)
+        line, other = lines_at(self.library, [fault.site, fault.other_site])
+        line, other = line or fault.line, other or fault.other_line
+        if kind in _SIMPLE:
+            message = _SIMPLE[kind].format(
+                kernel=self.kernel, who=self.who, text=self.text, count=fault.count
+            )
+            line, other = other or line, 0  # a signal's own instruction, or else the last access
+        else:
+            message = getattr(self, f"_{kind}")()
+        text = self.source.split("\n")
+        quoted = (f"  line {n} | {text[n - 1].strip()}" for n in sorted({line, other}) if 0 < n <= len(text))
+        return "\n".join([message, *quoted])
+
+    def _thread(self, block: int, thread: int) -> str:
+        return f"thread {_index(thread, self.block)} of block {_index(block, self.grid)}"
+
+    def _element(self) -> str:
+        first, width = self.fault.offset // self.fault.item, self.fault.bytes // self.fault.item
+        return f"{self.text}[{first}:{first + width}]" if width > 1 else f"{self.text}[{first}]"
+
+    def _bounds(self) -> str:
+        fault = self.fault
+        start = f"Out-of-bounds access in {self.kernel}: {self.who} {_VERBS[fault.access]}"
+        if not fault.item:
+            where = "through a null pointer" if 0 <= fault.offset < 2**24 else "outside every buffer"
+            return f"{start} {where}, at address {fault.offset % 2**64:#x}. Check the pointer, and the index for overflow."
+        remedy = "Guard the index, or check the sizes that you pass."
+        if not fault.extent:
+            remedy = "If it is `extern __shared__`, give its size in bytes as shared=."
+        size = f"{fault.extent // fault.item} elements ({fault.extent} bytes)"
+        return f"{start} {self._element()}, but {self.text} has {size}. {remedy}"
+
+    def _index(self) -> str:
+        # The compiler gives the array's type and a column, somewhere in `name[i][j]`.
+        text = self.source.split("\n")[self.fault.line - 1 : self.fault.line] or [""]
+        uses = list(re.finditer(r"(\w+)(?=((?:\s*\[(?:[^\[\]]|\[[^\[\]]*\])*\])+))", text[0]))
+        around = [use for use in uses if use.start() < self.fault.count <= use.end(2)] or uses
+        name = around[-1][1] if around else "an array"
+        return (
+            f"Out-of-bounds access in {self.kernel}: {self.who} uses index {self.fault.offset} of {name}, "
+            f"which is a {self.text}. Guard the index, or make the array larger."
+        )
+
+    def _alignment(self) -> str:
+        fault = self.fault
+        where = f"{self._element()} (byte {fault.offset})" if fault.item else "a local variable"
+        return (
+            f"Misaligned access in {self.kernel}: {self.who} uses {where} as a type that needs an address "
+            f"divisible by {fault.count}. Use vectors only where the array's start and the offset are both "
+            "aligned, and single elements elsewhere."
+        )
+
+    def _race(self) -> str:
+        fault = self.fault
+        if fault.other_block != fault.block:
+            remedy = "Blocks run in any order: give each its own element, use an atomic, or launch twice."
+        elif fault.access and fault.other_access:
+            remedy = (
+                "Give each thread its own element, use an atomic, or put a __syncthreads() between the two."
+            )
+        else:
+            remedy = (
+                "A barrier is missing: put a __syncthreads() between the two (or use an atomic for a sum)."
+            )
+        return (
+            f"Race in {self.kernel}: the result depends on thread order. "
+            f"{self.who.capitalize()} {_VERBS[fault.access]} {self._element()}, which "
+            f"{self._thread(fault.other_block, fault.other_thread)} {_VERBS[fault.other_access]}. {remedy}"
+        )
+
+    def _unwritten(self) -> str:
+        return (
+            f"Undefined value in {self.kernel}: {self.who} reads shared {self._element()}, which no thread has "
+            "written. The emulator gives NaN (or -1), where a GPU gives anything."
+        )
+
+    def _absent(self) -> str:
+        fault = self.fault
+        fate = f"waits at another, on line {fault.other_line}" if fault.other_line else "has returned"
+        return f"thread {_index(fault.other_thread, self.block)} {fate}"
+
+    def _barrier(self) -> str:
+        return (
+            f"Divergent barrier in {self.kernel}: only some threads reach the __syncthreads() on line "
+            f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. Every thread of a "
+            "block must reach the same barrier: move it out of the branch, and don't return before it."
+        )
+
+    def _warp(self) -> str:
+        return (
+            f"Divergent warp barrier in {self.kernel}: only some lanes of the mask reach the _sync call on line "
+            f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. "
+            "Move the call out of the branch, or narrow its mask."
+        )
+
+
+def _index(flat: int, sizes: Dim3) -> str:
+    x, y, z = sizes
+    return str(flat) if y == z == 1 else f"({flat % x}, {flat // x % y}, {flat // (x * y)})"

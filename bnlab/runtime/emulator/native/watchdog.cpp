@@ -1,0 +1,57 @@
+// Turns a crash or a block that never ends into a fault with a block, a thread and a line.
+// It takes over the process's signals, so only the child process that runs users' kernels starts it.
+#include <signal.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+namespace emu {
+constexpr int TICKS_A_SECOND = 20;
+static double patience;
+static long long watched, ticks;
+static pid_t parent;
+
+static void interrupted(int number, siginfo_t* info, void* context) {
+  char* address = (char*)info->si_addr;
+  if (number == SIGPROF) {
+    if (getppid() != parent) _exit(1);
+    if (watched != block) watched = block, ticks = 0;
+    if (++ticks < patience * TICKS_A_SECOND) return;
+    describe(emu_fault, "timeout");
+  } else if (number == SIGFPE) {
+    describe(emu_fault, "division");
+  } else if (size_t(address - stacks + STACK) < (MAX_THREADS + 1) * STACK) {
+    describe(emu_fault, "stack");
+  } else {
+    describe(emu_fault, "crash", strsignal(number));
+  }
+  emu_fault.site = last_site;
+#ifdef __linux__
+  const mcontext_t& registers = ((ucontext_t*)context)->uc_mcontext;
+#ifdef __x86_64__
+  const size_t site = (char*)registers.gregs[REG_RIP] - library;
+#else
+  const size_t site = (char*)registers.pc - library;
+#endif
+  emu_fault.other_site = site < 1 << 21 ? site : 0;  // it may lie in the emulator, not in the kernel
+#endif
+  leave();
+}
+
+// Starts the watch, with a limit on each block's processor time, or ends it if `seconds` is 0.
+extern "C" EMU_EXPORT void emu_watch(double seconds) {
+  static char spare[256 << 10];  // the fault may be that the thread's own stack is full
+  stack_t stack = {};
+  stack.ss_sp = spare, stack.ss_size = sizeof spare;
+  sigaltstack(&stack, 0);
+  const long period = seconds ? 1000000 / TICKS_A_SECOND : 0;
+  patience = seconds, ticks = 0, parent = getppid();
+  struct sigaction action = {};
+  action.sa_sigaction = interrupted, action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
+  const int numbers[] = {SIGPROF, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP};
+  for (int number : numbers)
+    if (seconds) sigaction(number, &action, 0);
+    else signal(number, number == SIGPROF ? SIG_IGN : SIG_DFL);
+  const itimerval timer = {{0, period}, {0, period}};
+  setitimer(ITIMER_PROF, &timer, 0);
+}
+}  // namespace emu

@@ -1,0 +1,38 @@
+"""A kernel's parameters, as native/signature.h reports them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnlab.dtypes import BFLOAT16, DType
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: DType | None  # of the value, or of what is pointed at; None for void and structs
+    pointer: bool
+    const: bool
+    size: int  # of a value, in bytes
+
+
+def decode(codes: Sequence[int], names: Sequence[str]) -> tuple[Parameter, ...]:
+    if len(names) != len(codes):  # a macro or a parameter pack hid them
+        names = [""] * len(codes)
+    return tuple(
+        Parameter(
+            name or f"argument {i + 1}", _dtype(code), bool(code >> 16 & 1), bool(code >> 17 & 1), code >> 18
+        )
+        for i, (code, name) in enumerate(zip(codes, names, strict=True))
+    )
+
+
+def _dtype(code: int) -> DType | None:
+    kind, size = chr(code & 0xFF), code >> 8 & 0xFF
+    return None if kind == "V" else BFLOAT16 if kind == "E" else np.dtype(f"{kind}{size}")
+
+
+def plain(name: str) -> str:
+    """`ns::scale<float>` without its namespace and template arguments."""
+    return name.partition("<")[0].rpartition("::")[2].strip()
