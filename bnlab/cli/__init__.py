@@ -24,6 +24,7 @@ COMMANDS = {
     "check": "Test a BatchNorm implementation and name the cause of a failure.",
     "compare": "Compare two saved arrays.",
     "fixtures": "Write test inputs and expected outputs for another engine.",
+    "misses": "Say which known faults a test would miss.",
     "audit": "Look for BatchNorm faults in an ONNX model.",
     "fold": "Fold an ONNX model's BatchNorm nodes into their neighbours.",
     "bench": "Time bnlab against its peers.",

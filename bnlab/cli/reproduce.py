@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,9 +13,12 @@ def command(
     backend: Annotated[
         list[str] | None, typer.Option(help="cuda, emulator or cpu; repeat for more. Default: all that work.")
     ] = None,
+    cudnn: Annotated[
+        Path | None, typer.Option(help="The cuDNN library that the Paddle case calls, such as an old one.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build, export, generate and run the published cases, and compare with their numbers."""
     from bnlab.reproduce import reproduce
 
-    finish(reproduce(cases or (), backend or ()), as_json)
+    finish(reproduce(cases or (), backend or (), cudnn=cudnn), as_json)

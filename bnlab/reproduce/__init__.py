@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from bnlab.errors import BackendError, InputError
 from bnlab.reproduce.results import Outcome, Reproduction
@@ -16,8 +17,13 @@ RUNNERS = {
 }
 
 
-def reproduce(cases: str | Sequence[str] = (), backends: str | Sequence[str] = ()) -> Reproduction:
-    """By default every case, on every back end that works here. `cases` may be prefixes, like "daphne"."""
+def reproduce(
+    cases: str | Sequence[str] = (), backends: str | Sequence[str] = (), *, cudnn: Path | None = None
+) -> Reproduction:
+    """By default every case, on every back end that works here. `cases` may be prefixes, like "daphne".
+
+    `cudnn` is the library that the Paddle case calls, in place of the installed one.
+    """
     names = _chosen(_listed(cases))
     if asked := _listed(backends):
         working, unavailable = list(dict.fromkeys(runtime.resolve(name).name for name in asked)), {}
@@ -26,9 +32,10 @@ def reproduce(cases: str | Sequence[str] = (), backends: str | Sequence[str] = (
         working = [name for name in runtime.NAMES if name not in unavailable]
     if not working:
         raise BackendError("No back end works here.\n" + "\n".join(dict.fromkeys(unavailable.values())))
-    outcomes: list[Outcome] = [
-        import_module(f"{__name__}.{RUNNERS[name]}").run(name, working) for name in names
-    ]
+    outcomes: list[Outcome] = []
+    for name in names:
+        options = {"cudnn": cudnn} if RUNNERS[name] == "paddle" else {}
+        outcomes.append(import_module(f"{__name__}.{RUNNERS[name]}").run(name, working, **options))
     return Reproduction(working, outcomes, unavailable)
 
 

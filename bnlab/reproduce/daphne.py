@@ -13,7 +13,7 @@ from bnlab.zoo import CASES, Case
 DIGITS = 1e-4  # dx is published to five digits
 
 _NOTES = [
-    "Upstream works out invVar in float32, in its float64 run too, and dx is about the size of its tolerance.",
+    "Upstream works out invVar in float32, even in its float64 run. dx is about the size of its tolerance.",
     "The published digits of dx need a float64 invVar and float64 data: in float32 its terms cancel.",
 ]
 

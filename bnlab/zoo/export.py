@@ -8,13 +8,12 @@ from typing import Any
 import onnx
 
 from bnlab.errors import InputError, ModelError
-from bnlab.graph.files import write
+from bnlab.graph.files import MAX_BYTES, write
 from bnlab.optional import require
 
 DEFAULT_OPSET = 17
 OLDEST_OPSET = 7
 NEWEST_TRACED_OPSET = 20  # the tracer's limit; ONNX's converter takes it from there
-FILE_LIMIT = 2**31
 
 
 def export(
@@ -52,8 +51,8 @@ def export(
             f"This module is not valid ONNX at opset {opset}: {str(error).strip()}\n"
             "Try a newer opset=, or float32 weights."
         ) from error
-    write(model, path)
-    return Path(path)
+    write(model, path := Path(path))
+    return path
 
 
 def _checked_opset(opset: object) -> int:
@@ -83,7 +82,7 @@ def _require_fit(module: Any) -> None:
     tensors = [*module.parameters(), *module.buffers()]
     if any(is_lazy(tensor) or tensor.is_meta for tensor in tensors):
         raise InputError("The module has weights with no values yet. Load them, or run a lazy module once.")
-    if (size := sum(tensor.numel() * tensor.element_size() for tensor in tensors)) >= FILE_LIMIT:
+    if (size := sum(tensor.numel() * tensor.element_size() for tensor in tensors)) > MAX_BYTES:
         raise ModelError(
             f"The weights take {size / 2**30:.1f} GiB, but one ONNX file holds less than 2 GiB. Export the "
             "module in parts, or use torch.onnx.export(..., optimize=False), which writes a side file."

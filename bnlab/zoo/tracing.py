@@ -5,8 +5,12 @@ It uses PyTorch's TorchScript exporter, which writes the opset that it is asked 
 
 import copy
 import io
+import os
+import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -18,6 +22,10 @@ from torch.utils._pytree import tree_leaves
 
 from bnlab.errors import InputError, ModelError
 
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (torch.__path__[0], Path(__file__).parents[1]))
+# Frames between a line of the user's and its warning.
+_RELAYS = ("record", "__torch_function__", "handle_torch_function", "__len__", "__iter__")
+
 
 def trace(module: torch.nn.Module, example: Any, opset: int, dynamic_batch: bool) -> onnx.ModelProto:
     inputs = _tensors(example)
@@ -28,7 +36,8 @@ def trace(module: torch.nn.Module, example: Any, opset: int, dynamic_batch: bool
     except Exception as error:
         given = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in inputs)
         raise InputError(
-            f"The module fails on the example ({given}): {error}\nPass an example that module(example) accepts."
+            f"The module fails on the example ({given}): {error}\n"
+            "Pass an example that module(example) accepts."
         ) from error
     outputs = sum(isinstance(result, torch.Tensor) for result in results)
     batched = _batched(inputs) if dynamic_batch else []
@@ -53,8 +62,7 @@ def _trace_once(
     names = _numbered("X", len(inputs))
     file: Any = io.BytesIO()
     try:
-        with warnings.catch_warnings(record=True) as caught, _CompleteBatchNorm():
-            warnings.simplefilter("always")
+        with _tracer_warnings() as doubts, _CompleteBatchNorm():
             torch.onnx.export(
                 _private(module),
                 tuple(x.clone() for x in inputs),
@@ -78,8 +86,25 @@ def _trace_once(
     weights = {tensor.name for tensor in model.graph.initializer}
     for value in [value for value in model.graph.input if value.name in weights]:
         model.graph.input.remove(value)
-    ours = [w for w in caught if w.category is torch.jit.TracerWarning and not _in_library(w.filename)]
-    return model, ours
+    return model, doubts
+
+
+@contextmanager
+def _tracer_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    """Collects the tracer's warnings about the user's own lines, and silences the exporter's chatter."""
+    found = []
+
+    def record(message: Any, category: Any, *details: Any) -> None:
+        stack = reversed(traceback.extract_stack())
+        frame = next(f for f in stack if f.name not in _RELAYS and not f.filename.endswith("warnings.py"))
+        # PyTorch's and our own checks of shapes are rightly constant.
+        if category is torch.jit.TracerWarning and not frame.filename.startswith(_LIBRARIES):
+            found.append(warnings.WarningMessage(message, category, frame.filename, frame.lineno or 0))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = record  # type: ignore[assignment]
+        yield found
 
 
 class _CompleteBatchNorm(TorchFunctionMode):
@@ -146,8 +171,3 @@ def _batched(inputs: Sequence[torch.Tensor]) -> list[int]:
 
 def _numbered(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}{i}" for i in range(count)]
-
-
-def _in_library(filename: str) -> bool:
-    """PyTorch's shape checks and the channel count above are rightly constant."""
-    return filename == __file__ or filename.startswith(torch.__path__[0])

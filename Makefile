@@ -1,0 +1,52 @@
+# make lab, make test. ARGS goes to the tool that a target runs; PIP_ARGS goes to pip.
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+WORKERS ?= 2
+export ORT_DISABLE_TELEMETRY := 1
+
+# The newest CUDA that the NVIDIA driver supports (12 or 13), or empty with no driver.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[2-9]).*/\1/p' | sed 's/1[4-9]/13/' | head -1)
+GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),nvrtc)
+# From 2.11, PyPI's torch needs a CUDA 13 driver.
+TORCH := $(if $(filter 12,$(CUDA)),'torch<2.11')
+INSTALLED := $(VENV)/installed-$(GPU_EXTRA)
+
+.PHONY: help install lab test lint references notebooks gpu-check gpu-bench
+
+help:  ## list these targets
+	@sed -nE 's/^([a-z-]+):.*## /\1\t/p' Makefile | expand -t 12
+
+install: $(INSTALLED)  ## install into .venv, with the CuPy that fits an NVIDIA driver
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit("bnlab needs Python 3.11 or newer: make PYTHON=python3.11 ..." if sys.version_info < (3, 11) else 0)'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e '.[lab,dev,$(GPU_EXTRA)]' $(TORCH) $(PIP_ARGS)
+	touch $@
+
+lab: install  ## open JupyterLab on the notebooks
+	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
+
+test: install  ## run the tests and the notebooks
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal --nbmake tests notebooks $(ARGS)
+
+lint: install  ## check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+references: install  ## regenerate models/ and references/, but never the published numbers
+	$(BIN)/python -m bnlab.zoo.regenerate
+
+notebooks: install  ## rerun the notebooks and save their outputs
+	$(BIN)/python tools/refresh_notebooks.py $(ARGS)
+
+# These two install nothing and need no network: PYTHON names an interpreter that has the packages.
+gpu-check:  ## run every GPU test and record the result
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tools/gpu_check.py $(ARGS)
+
+gpu-bench:  ## time the benchmark grid on the GPU and record it
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m bnlab bench --backend cuda --full --resume \
+		--output build/gpu-bench.json --record references/gpu $(ARGS)

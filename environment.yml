@@ -1,0 +1,26 @@
+# conda env create -f environment.yml && conda activate bnlab && jupyter lab notebooks
+# Works with or without a GPU: with none, the CUDA text runs on the emulator.
+name: bnlab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - cxx-compiler
+  - make
+  - cffi
+  - cuda-core
+  - cupy>=14
+  - ipywidgets
+  - jupyterlab
+  - matplotlib
+  - ml_dtypes
+  - nbmake
+  - numpy>=2
+  - onnx>=1.19
+  - onnxruntime>=1.22
+  - pytorch>=2.6
+  - scikit-learn
+  - pip
+  - pip:
+      - -e .[dev]
