@@ -8,8 +8,9 @@ export ORT_DISABLE_TELEMETRY := 1
 # The newest CUDA that the NVIDIA driver supports (12 or 13), or empty with no driver.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[2-9]).*/\1/p' | sed 's/1[4-9]/13/' | head -1)
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),nvrtc)
-# From 2.11, PyPI's torch needs a CUDA 13 driver.
-TORCH := $(if $(filter 12,$(CUDA)),'torch<2.11')
+# The releases of PyPI's torch that are built for each, so that it shares its CUDA libraries with CuPy.
+TORCH_12 := 'torch>=2.8,<2.11'
+TORCH_13 := 'torch>=2.11'
 INSTALLED := $(VENV)/installed-$(GPU_EXTRA)
 
 .PHONY: help install lab test lint references notebooks gpu-check gpu-bench
@@ -22,7 +23,7 @@ install: $(INSTALLED)  ## install into .venv, with the CuPy that fits an NVIDIA 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("bnlab needs Python 3.11 or newer: make PYTHON=python3.11 ..." if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e '.[lab,dev,$(GPU_EXTRA)]' $(TORCH) $(PIP_ARGS)
+	$(BIN)/python -m pip install -e '.[lab,dev,$(GPU_EXTRA)]' $(TORCH_$(CUDA)) $(PIP_ARGS)
 	touch $@
 
 lab: install  ## open JupyterLab on the notebooks

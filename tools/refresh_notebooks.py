@@ -18,6 +18,7 @@ from nbclient.exceptions import CellExecutionError
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
+README_PICTURE = ROOT / "docs/batchnorm.png"
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -48,8 +49,9 @@ def run(notebook: nbformat.NotebookNode, folder: Path) -> None:
     notebook.metadata = METADATA
 
 
-def shrink(notebook: nbformat.NotebookNode, pictures: Path | None, stem: str) -> None:
-    """Store pictures with a palette, at a third of the size. Drop widgets, which need a live kernel."""
+def shrink(notebook: nbformat.NotebookNode) -> dict[str, bytes]:
+    """Store pictures with a palette, and return them. Drop widgets, which need a live kernel."""
+    pictures = {}
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue
@@ -61,9 +63,8 @@ def shrink(notebook: nbformat.NotebookNode, pictures: Path | None, stem: str) ->
                 image.save(buffer := io.BytesIO(), "png", optimize=True)
                 output.data["image/png"] = base64.b64encode(buffer.getvalue()).decode()
                 output.data["text/plain"] = re.sub(r" at 0x\w+", "", output.data.get("text/plain", ""))
-                if pictures:
-                    pictures.mkdir(parents=True, exist_ok=True)
-                    image.save(pictures / f"{stem}-{cell.id}-{number}.png")
+                pictures[f"{cell.id}-{number}"] = buffer.getvalue()
+    return pictures
 
 
 def refresh(path: Path, options: argparse.Namespace) -> bool:
@@ -76,7 +77,12 @@ def refresh(path: Path, options: argparse.Namespace) -> bool:
         except CellExecutionError as error:
             print(f"{path.name}: failed, and left as it was\n{error}", file=sys.stderr)
             return False
-        shrink(notebook, options.pictures, path.stem)
+        pictures = shrink(notebook)
+        if path.stem == "01_tour":
+            README_PICTURE.write_bytes(next(iter(pictures.values())))
+        for name, png in pictures.items() if options.pictures else ():
+            options.pictures.mkdir(parents=True, exist_ok=True)
+            (options.pictures / f"{path.stem}-{name}.png").write_bytes(png)
     nbformat.write(notebook, path)
     subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", path], check=True)
     print(f"{path.name}: {time.monotonic() - start:.0f} s, {path.stat().st_size // 1024} KB")

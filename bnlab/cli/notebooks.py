@@ -40,7 +40,7 @@ def command(
         states = {source.name: _copy(source.read_bytes(), directory / source.name) for source in sources}
     except OSError as error:
         raise InputError(
-            f"Can't write the course into '{directory}': {error.strerror}. Name a folder that you can write to."
+            f"Can't write the course into '{directory}': {error.strerror}. Name a folder you can write to."
         ) from error
     finish(Copied(directory.absolute(), states), as_json)
 

@@ -1,4 +1,4 @@
-"""bnlab as a user gets it: from a wheel or a git URL, by the notebooks' set-up cell, away from the checkout."""
+"""bnlab as users get it: from a wheel or a git URL, by the notebooks' set-up cell, outside the checkout."""
 
 import json
 import os
