@@ -27,6 +27,7 @@ COMMANDS = {
     "misses": "Say which known faults a test would miss.",
     "audit": "Look for BatchNorm faults in an ONNX model.",
     "fold": "Fold an ONNX model's BatchNorm nodes into their neighbours.",
+    "bounds": "Bound an ONNX model's outputs over a box of inputs.",
     "bench": "Time bnlab against its peers.",
     "doctor": "Say which back ends work here, and how to get the rest.",
     "notebooks": "Copy the course into a folder.",

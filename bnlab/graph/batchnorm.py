@@ -65,6 +65,12 @@ class Spec:
         return per_element
 
 
+def gain(scale: Any, var: Any, eps: float) -> Any:
+    """The factor `a` in y = a * (x - mean) + bias, in float64."""
+    with np.errstate(all="ignore"):
+        return np.asarray(scale, np.float64) / np.sqrt(np.asarray(var, np.float64) + eps)
+
+
 def is_batch_norm(node: ir.Node | None) -> bool:
     return is_op(node, "BatchNormalization")
 

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from bnlab.errors import ModelError
 from bnlab.graph.files import MAX_BYTES
-from bnlab.graph.nodes import attributes, dims_of, title
+from bnlab.graph.inferred import Inferred
+from bnlab.graph.nodes import attributes, dims_of, has_reference, title
 
 Array = NDArray[Any]
 
@@ -129,11 +130,12 @@ def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> Array:
 class Constants:
     """The values of a graph that don't depend on its inputs, each evaluated once and on demand.
 
-    Shape and CastLike use the declared shape and type of a value that isn't constant, so a channel
-    count can be picked from a shape whose batch is dynamic.
+    Shape and CastLike use the declared (or `inferred`) shape and type of a value that isn't constant, so a
+    channel count can be picked from a shape whose batch is dynamic.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inferred: Inferred | None = None) -> None:
+        self._inferred = inferred
         self._known: dict[ir.Value, Array | None] = {}
         self._made = 0
 
@@ -150,7 +152,7 @@ class Constants:
             elif node is None:
                 stored = None if top.is_graph_input() else top.const_value
                 self._known[top] = None if stored is None else stored.numpy()
-            elif node.domain or node.op_type not in OPERATORS or _has_reference(node):
+            elif node.domain or node.op_type not in OPERATORS or has_reference(node):
                 self._known[top] = None
             elif unseen := [v for v in node.inputs if v is not None and v not in self._known]:
                 pending += unseen
@@ -162,14 +164,18 @@ class Constants:
     def _evaluate(self, node: ir.Node) -> Array | None:
         given = [None if value is None else self._known[value] for value in node.inputs]
         if node.op_type == "Shape" and given[0] is None:
-            attrs, dims = attributes(node), dims_of(node.inputs[0])
+            attrs, dims = (
+                attributes(node),
+                (self._inferred.dims if self._inferred else dims_of)(node.inputs[0]),
+            )
             return (
                 None
                 if dims is None
                 else _settle(np.array(dims[attrs.get("start") : attrs.get("end")], object))
             )
-        if node.op_type == "CastLike" and given[1] is None and (like := node.inputs[1]) and like.dtype:
-            given[1] = np.empty(0, like.dtype.numpy())
+        if node.op_type == "CastLike" and given[1] is None and (like := node.inputs[1]):
+            dtype = self._inferred.dtype(like) if self._inferred else like.dtype and like.dtype.numpy()
+            given[1] = np.empty(0, dtype) if isinstance(dtype, np.dtype) else None
         for index, (value, array) in enumerate(zip(node.inputs, given, strict=True)):
             may_hold_symbols = node.op_type == "Concat" or (node.op_type in MOVES and index == 0)
             if value is not None and (array is None or (array.dtype == object and not may_hold_symbols)):
@@ -183,10 +189,6 @@ class Constants:
                 "the limit for all constants is 2 GiB. Export the model again with its real sizes."
             )
         return _settle(result)
-
-
-def _has_reference(node: ir.Node) -> bool:
-    return any(attribute.is_ref() for attribute in node.attributes.values())
 
 
 def _settle(array: Array) -> Array:

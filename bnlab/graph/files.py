@@ -45,7 +45,7 @@ def read(path: Path) -> onnx.ModelProto:
         raise ModelError(f"Can't read '{path}': {error}. Check the path and its permissions.") from error
     except DecodeError as error:
         raise ModelError(
-            f"'{path}' is corrupt, or not an ONNX model. Export or download it again."
+            f"'{path}' is corrupt, truncated or not ONNX. Export or download it again."
         ) from error
 
 

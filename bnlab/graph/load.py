@@ -45,8 +45,8 @@ def load(source: Source) -> ir.Model:
             cause = cause.__cause__
         raise ModelError(f"The model is malformed: {cause}. Export it again.") from error
     if not is_sorted:
-        for body in (model.graph, *model.functions.values()):
-            body.sort()
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            graph.sort()
     _check_made_constants(model)
     return model
 
@@ -54,6 +54,25 @@ def load(source: Source) -> ir.Model:
 def opset_of(model: ir.Model) -> int:
     """The version of the standard operator set."""
     return model.opset_imports.get("", onnx.defs.onnx_opset_version())
+
+
+def inline_functions(model: ir.Model) -> None:
+    """Replace each call of a local function by its body, in place."""
+    if model.functions:
+        from onnx_ir.passes.common import InlinePass
+
+        try:
+            InlinePass()(model)
+        except (ValueError, RuntimeError) as error:
+            raise ModelError(
+                f"Can't inline the model's functions: {error}. Export it without them."
+            ) from error
+
+
+def files_of(path: Path) -> set[Path]:
+    """A model's file and its side files."""
+    external = [t for t in validate.tensors(files.read(path)) if t.data_location == onnx.TensorProto.EXTERNAL]
+    return {path, *(path.parent / files.side_file(tensor) for tensor in external)}
 
 
 def _private_copy(source: Source) -> tuple[onnx.ModelProto, Path | None]:

@@ -164,7 +164,7 @@ def _signature(op_type: str, opset: int) -> tuple[list[tuple[int, str]], dict[st
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
     return (
         [(i, p.name) for i, p in enumerate(schema.inputs[: schema.min_input]) if p.option != optional],
-        {name: int(attribute.type.value) for name, attribute in schema.attributes.items()},
+        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
         [name for name, attribute in schema.attributes.items() if attribute.required],
     )
 

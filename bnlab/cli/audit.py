@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bnlab.cli import JsonOption, finish
+
+
+def command(
+    model: Annotated[Path, typer.Argument(help="The ONNX file.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--inputs", "--input", "-i", help="A .npy, .npz or .pb file, a folder, or NAME=FILE. Repeatable."
+        ),
+    ] = None,
+    backend: Annotated[str, typer.Option(help="What runs the kernels: cpu, emulator or cuda.")] = "auto",
+    plot: Annotated[Path | None, typer.Option(help="Save a picture of the layers to this PNG file.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Look for BatchNorm faults in an ONNX model. With inputs, check each node on its real activations."""
+    from bnlab.cli.inputs import read_inputs
+    from bnlab.graph.load import load
+    from bnlab.verify.audit import audit
+
+    arrays = read_inputs(inputs, [value.name or "" for value in load(model).graph.inputs]) if inputs else None
+    report = audit(model, arrays, backend=backend)
+    if plot:
+        report.plot().savefig(plot)
+    finish(report, as_json)

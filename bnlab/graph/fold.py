@@ -1,0 +1,160 @@
+"""Fold BatchNormalization into the layer before it, in a copy of the model."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal, overload
+
+import onnx
+import onnx_ir as ir
+
+from bnlab.graph.constants import Array, Constants
+from bnlab.graph.foldable import Linear, decide
+from bnlab.graph.inferred import Inferred
+from bnlab.graph.load import Source, load
+from bnlab.graph.nodes import every_node, name_of, title
+from bnlab.show import Document, Heading, Report, Table
+
+LEFT_KEY = "bnlab.fold.left"
+
+
+@dataclass(frozen=True)
+class Folded:
+    node: str
+    into: str
+
+
+@dataclass(frozen=True)
+class Left:
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class FoldReport(Report):
+    folded: list[Folded]
+    left: list[Left]
+    path: str | None = None  # where the command wrote the model
+
+    @property
+    def ok(self) -> bool:
+        """A node that is left keeps the model right, so it is no failure."""
+        return True
+
+    def document(self) -> Document:
+        return Document(
+            f"Folded {len(self.folded)} of {len(self.folded) + len(self.left)} BatchNormalization nodes",
+            Table(["node", "folded into"], [[f.node, f.into] for f in self.folded]) if self.folded else None,
+            Heading(f"Left {len(self.left)}") if self.left else None,
+            Table(["node", "why"], [[left.node, left.reason] for left in self.left]) if self.left else None,
+            self.path and f"Wrote {self.path}",
+        )
+
+
+@overload
+def fold(source: Source, *, report: Literal[False] = False) -> onnx.ModelProto: ...
+@overload
+def fold(source: Source, *, report: Literal[True]) -> tuple[onnx.ModelProto, FoldReport]: ...
+def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onnx.ModelProto, FoldReport]:
+    """A new model with BN folded into Conv, ConvTranspose, Gemm and MatMul, computed in float64.
+
+    A node stays unless the result is the same function and neither overflows nor loses accuracy. The
+    model's metadata says which nodes stayed and why, under "bnlab.fold.left"; `report=True` returns
+    (model, report) instead.
+    """
+    model = load(source)
+    inferred = Inferred(model)
+    decisions = decide(model, inferred, Constants(inferred))
+    layers = {node: layer for node, layer in decisions.items() if isinstance(layer, Linear)}
+    summary = FoldReport(
+        [Folded(name_of(node), title(layer.node)) for node, layer in layers.items()],
+        [Left(name_of(node), why) for node, why in decisions.items() if isinstance(why, str)],
+    )
+    # Where several nodes fold into one layer, the last decision includes the others.
+    _Rewriter(model).apply(list({layer.node: layer for layer in layers.values()}.values()))
+    model.metadata_props.pop(LEFT_KEY, None)
+    if summary.left:
+        model.metadata_props[LEFT_KEY] = json.dumps([vars(left) for left in summary.left])
+    model.graph.name = model.graph.name or "graph"  # ONNX's checker asks for a name
+    proto = ir.serde.serialize_model(model)
+    return (proto, summary) if report else proto
+
+
+class _Rewriter:
+    """Edits are batched by graph, since onnx-ir scans a graph's outputs on each removal."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.nodes = list(every_node(model))
+        self.opsets = {node: opset for node, _, opset in self.nodes}
+        self.functions = {function.graph for function in model.functions.values()}
+        self.graphs = {node.graph for node, _, _ in self.nodes if node.graph is not None}
+        self.names = {value.name for node, _, _ in self.nodes for value in node.outputs}
+        self.names |= {v.name for graph in self.graphs for v in (*graph.inputs, *graph.initializers.values())}
+        self.released: set[ir.Value] = set()
+        self.removed: dict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
+
+    def apply(self, layers: list[Linear]) -> None:
+        heirs = {layer.absorbed[-1].outputs[0]: layer.node.outputs[0] for layer in layers}
+        for layer in layers:
+            self._rewrite(layer)
+        for graph in self.graphs:
+            for index, value in enumerate(graph.outputs):
+                if value in heirs:
+                    graph.outputs[index] = heirs[value]
+        self._sweep()
+
+    def _rewrite(self, layer: Linear) -> None:
+        node, result, last = layer.node, layer.node.outputs[0], layer.absorbed[-1].outputs[0]
+        self.released.update(filter(None, node.inputs[1:]))
+        node.resize_inputs(3)
+        node.replace_input_with(1, self._store(node, f"{last.name}.weight", layer.scaled_weight()))
+        node.replace_input_with(
+            2, self._store(node, f"{last.name}.bias", layer.bias.astype(layer.weight.dtype))
+        )
+        if node.op_type in ("Gemm", "MatMul"):
+            node.op_type = "Gemm"
+            node.attributes.pop("beta", None)
+            if self.opsets[node] < 7:
+                node.attributes["broadcast"] = ir.AttrInt64("broadcast", 1)
+        for absorbed in layer.absorbed:
+            self._remove(absorbed)
+        for reader, index in last.uses():
+            reader.replace_input_with(index, result)
+        result.name, result.type, result.shape = last.name, last.type, last.shape
+
+    def _store(self, reader: ir.Node, name: str, array: Array) -> ir.Value:
+        while name in self.names:
+            name += "_"
+        self.names.add(name)
+        graph, tensor = reader.graph, ir.tensor(array, name=name)
+        assert graph is not None
+        value = ir.Value(name=name)
+        if graph in self.functions:  # a function has no initializers
+            graph.insert_before(reader, ir.node("Constant", [], {"value": tensor}, outputs=[value]))
+        else:
+            value.const_value = tensor
+            graph.register_initializer(value)
+        return value
+
+    def _remove(self, node: ir.Node) -> None:
+        self.released.update(filter(None, node.inputs))
+        self.removed[node.graph].append(node)
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
+
+    def _sweep(self) -> None:
+        """Drop the constants that only the folded nodes read. Readers come before producers."""
+        gone = {node for nodes in self.removed.values() for node in nodes}
+        for node, _, _ in reversed(self.nodes):
+            if node not in gone and node.outputs[0] in self.released and all(map(_is_unread, node.outputs)):
+                self._remove(node)
+        for graph, nodes in self.removed.items():
+            assert graph is not None
+            graph.remove(nodes)
+        for value in self.released:
+            if value.is_initializer() and value.graph is not None and value.name and _is_unread(value):
+                del value.graph.initializers[value.name]
+
+
+def _is_unread(value: ir.Value) -> bool:
+    return not (value.is_graph_output() or value.uses())

@@ -1,0 +1,142 @@
+"""Carry sets of inputs through a model, for `bounds` and `collapse`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from bnlab.errors import InputError, ModelError
+from bnlab.graph import transfer
+from bnlab.graph.constants import OPERATORS, evaluate
+from bnlab.graph.load import Source, inline_functions, load, opset_of
+from bnlab.graph.nodes import dims_of, title
+from bnlab.graph.zonotope import Zonotope
+
+MAX_TERMS = 2**23  # float64 numbers in one tensor's terms: 64 MiB
+MAX_WORK = 2**32  # inputs times activations, for an exact result
+MAX_INPUT = 2**26  # elements
+
+
+class Network:
+    def __init__(self, source: Source) -> None:
+        model = load(source)
+        inline_functions(model)
+        self.opset, self.graph = opset_of(model), model.graph
+        needed = set(self.graph.outputs)
+        self.nodes: list[ir.Node] = []
+        for node in reversed(self.graph):
+            if needed.intersection(node.outputs):
+                needed.update(filter(None, node.inputs))
+                self.nodes.append(node)
+        self.nodes.reverse()
+        known = transfer.SUPPORTED | OPERATORS.keys()
+        unknown = [
+            n for n in self.nodes if n.domain or n.op_type not in known or needed.intersection(n.outputs[1:])
+        ]
+        if unknown:
+            listed = ", ".join({node.op_type: title(node) for node in unknown}.values())
+            raise ModelError(
+                f"bnlab can't bound {listed}. It handles affine operators and monotone activations, in "
+                "inference mode: cut the model before these nodes, with onnx.utils.extract_model."
+            )
+        self.nonlinear = [node for node in self.nodes if node.op_type in transfer.NONLINEAR]
+        self.sizes: list[int] = []  # of the tensors of the last run
+
+    def input_shape(self, value: ir.Value, given: Sequence[int] = ()) -> tuple[int, ...]:
+        """The input's shape. A dynamic size comes from the end of `given`; a dynamic batch defaults to 1."""
+        dims = dims_of(value)
+        if dims is None:
+            return tuple(given)
+        offered: list[int | None] = [*[None] * len(dims), *given][len(given) :]
+        if offered and offered[0] is None:
+            offered[0] = 1
+        sizes = [dim if isinstance(dim, int) else size for dim, size in zip(dims, offered, strict=True)]
+        fits = all(size in (1, wanted) for size, wanted in zip(given[::-1], sizes[::-1], strict=False))
+        if None in sizes or len(given) > len(dims) or not fits:
+            raise InputError(
+                f"Input {value.name!r} has the shape {dims}, which {tuple(given)} doesn't fit or doesn't "
+                "settle. Give the input's full shape."
+            )
+        shape = tuple(size or 0 for size in sizes)
+        if not 0 < math.prod(shape) <= MAX_INPUT:
+            raise InputError(f"Input {value.name!r} has the shape {shape}. Use 1 to {MAX_INPUT:,} elements.")
+        return shape
+
+    def run(self, inputs: list[Zonotope], refine: bool = False) -> list[Zonotope]:
+        """With `refine`, slack becomes terms while they fit, judging by the sizes of an earlier run."""
+        room = MAX_TERMS // max(self.sizes) if refine else 0
+        terms = 0
+
+        def keep(value: ir.Value, x: Any) -> None:
+            nonlocal terms
+            if isinstance(x, Zonotope):
+                self.sizes.append(x.slack.size)
+                if room and 0 < (loose := int(np.count_nonzero(x.slack))) <= room - terms:
+                    x, terms = x.with_terms(terms), terms + loose
+            values[value] = x
+
+        values: dict[ir.Value, Any] = {}
+        self.sizes = [1]
+        for value, x in zip(self.graph.inputs, inputs, strict=True):
+            keep(value, x)
+        readers = Counter([*self.graph.outputs, *(value for node in self.nodes for value in node.inputs)])
+        for node in self.nodes:
+            keep(node.outputs[0], self._step(node, [_read(values, value) for value in node.inputs]))
+            readers.subtract(node.inputs)
+            for spent in node.inputs:
+                if spent is not None and not readers[spent]:
+                    values.pop(spent, None)
+        outputs = [_read(values, value) for value in self.graph.outputs]
+        return [x if isinstance(x, Zonotope) else Zonotope.box(x) for x in outputs]
+
+    def columns(self, boxes: list[Zonotope]) -> Iterator[tuple[list[Zonotope], int]]:
+        """An affine network's outputs, with one term for each input element that varies, a few at a time.
+
+        Yields the outputs and their number of terms. It needs the sizes of an earlier run.
+        """
+        count = sum(int(np.count_nonzero(box.slack)) for box in boxes)
+        if count * sum(self.sizes) > MAX_WORK:
+            raise InputError(
+                f"An exact result needs {count:,} inputs times {sum(self.sizes):,} activations; the limit is "
+                f"{MAX_WORK:,}. Vary fewer inputs, or pass intervals=True to bounds for looser ones."
+            )
+        step = max(MAX_TERMS // max(self.sizes), 1)
+        for index, box in enumerate(boxes):
+            loose = np.flatnonzero(box.slack)
+            for start in range(0, loose.size, step):
+                radius, chosen = np.zeros(box.shape), loose[start : start + step]
+                radius.flat[chosen] = box.slack.flat[chosen]
+                inputs = [Zonotope.box(other.centre) for other in boxes]
+                inputs[index] = Zonotope.box(box.centre, radius).with_terms(0)
+                yield self.run(inputs), chosen.size
+
+    def _step(self, node: ir.Node, inputs: list[Any]) -> Any:
+        varies = any(isinstance(x, Zonotope) for x in inputs)
+        if not varies and node.op_type in OPERATORS:
+            return evaluate(node, inputs)
+        try:
+            if node.op_type == "CastLike" and not isinstance(inputs[0], Zonotope):
+                return inputs[0].astype(np.float64)
+            if node.op_type not in transfer.SUPPORTED:
+                raise ValueError("it is supported only on constants")
+            with np.errstate(all="ignore"):
+                result = transfer.apply(node, inputs, self.opset)
+        except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+            raise ModelError(f"bnlab can't bound {title(node)}: {error}.") from error
+        if not isinstance(result, Zonotope):
+            return result
+        if not (np.isfinite(result.rows).all() and np.isfinite(result.slack).all()):
+            raise ModelError(
+                f"The bounds are not finite after {title(node)}. Use a smaller box, and check the model's "
+                "parameters with bnlab.audit."
+            )
+        return result if varies else result.centre
+
+
+def _read(values: dict[ir.Value, Any], value: ir.Value | None) -> Any:
+    if value is not None and value.const_value is not None:
+        return value.const_value.numpy()
+    return None if value is None else values[value]

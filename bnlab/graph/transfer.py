@@ -1,0 +1,191 @@
+"""What each operator does to a Zonotope. Inputs come by position, attributes by keyword."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from bnlab.graph import batchnorm, windows
+from bnlab.graph.constants import MOVES, Array, evaluate
+from bnlab.graph.nodes import attributes
+from bnlab.graph.zonotope import Zonotope, between
+
+Operand = Zonotope | Array
+
+
+def apply(node: ir.Node, inputs: list[Any], opset: int) -> Operand:
+    """Raises ValueError, with the reason, for a use of an operator that has no bound here."""
+    op, attrs = node.op_type, attributes(node)
+    if op == "Shape":
+        return evaluate(node, [inputs[0].centre])
+    if op in MOVES:
+        return _move(node, inputs)
+    if op == "BatchNormalization":
+        return _batch_norm(batchnorm.parse(node, opset), *inputs)
+    if op in _ELEMENTWISE:
+        function, kinks = _ELEMENTWISE[op](*(p if p is None else _fixed(p) for p in inputs[1:]), **attrs)
+        return _lift(inputs[0]).through(function, kinks)
+    if op in ("Softmax", "LogSoftmax"):
+        low, high = _log_softmax(_lift(inputs[0]), attrs.get("axis", -1 if opset > 12 else 1), opset < 13)
+        return between(np.exp(low), np.exp(high)) if op == "Softmax" else between(low, high)
+    if op == "MaxPool":
+        return between(*(windows.max_pool(limit, attrs) for limit in _lift(inputs[0]).limits()))
+    if op == "Dropout" and opset < 7 and not attrs.get("is_test"):
+        raise ValueError("it is in training mode")
+    if attrs.pop("broadcast", 0) and "axis" in attrs:  # up to opset 6, b is aligned at `axis`
+        a, b = (_lift(x) for x in inputs)
+        ones = (1,) * (len(a.shape) - attrs.pop("axis") % len(a.shape) - len(b.shape))
+        inputs = [a, b.map(lambda rows: rows.reshape(rows.shape + ones))]
+    return _AFFINE[op](*inputs, **attrs)
+
+
+def _lift(x: Operand) -> Zonotope:
+    return x if isinstance(x, Zonotope) else Zonotope.box(x)
+
+
+def _fixed(x: Operand) -> Array:
+    if isinstance(x, Zonotope):
+        raise ValueError("a factor or parameter depends on the input")
+    return x.astype(np.float64)
+
+
+def _move(node: ir.Node, inputs: list[Any]) -> Zonotope:
+    """Run the operator on element numbers, to learn where each element goes."""
+    count = len(inputs) if node.op_type == "Concat" else 1
+    if any(isinstance(x, Zonotope) for x in inputs[count:]):
+        raise ValueError("its indices depend on the input")
+    parts = [_lift(x) for x in inputs[:count]]
+    starts = np.cumsum([0, *(part.slack.size for part in parts)])
+    numbers = [
+        start + np.arange(p.slack.size).reshape(p.shape) for start, p in zip(starts, parts, strict=False)
+    ]
+    where = evaluate(node, [*numbers, *inputs[count:]])
+    depth = max(len(part.rows) for part in parts)
+    rows = np.concatenate([part.stacked(depth, 0).reshape(depth, -1) for part in parts], axis=1)
+    return Zonotope(rows[:, where], np.asarray(np.concatenate([part.slack.ravel() for part in parts])[where]))
+
+
+def _batch_norm(spec: batchnorm.Spec, x: Operand, *parameters: Operand) -> Zonotope:
+    if spec.mode == "train":
+        raise ValueError("it is in training mode; export the model in eval mode")
+    x, fixed = _lift(x), [_fixed(parameter) for parameter in parameters]
+    if not spec.per_element(x.shape, [parameter.shape for parameter in fixed]):
+        fixed = [parameter.reshape(-1, *(1,) * (len(x.shape) - 2)) for parameter in fixed]
+    scale, bias, mean, var = fixed
+    return (x + _lift(-mean)).scale(batchnorm.gain(scale, var, spec.eps)) + _lift(bias)
+
+
+def _weighted(x: Operand, weight: Operand, linear: Callable[[Array, Array], Array]) -> Zonotope:
+    fixed = _fixed(weight)
+    return _lift(x).map(lambda rows: linear(rows, fixed), lambda rows: linear(rows, np.abs(fixed)))
+
+
+def _matmul(a: Operand, b: Operand) -> Zonotope:
+    def right(rows: Array, w: Array) -> Array:
+        return rows @ w if w.ndim <= 2 else np.stack([row @ w for row in rows])
+
+    if isinstance(b, Zonotope):
+        return _weighted(b, a, lambda rows, w: np.stack([w @ row for row in rows]))
+    return _weighted(a, b, right)
+
+
+def _gemm(a: Any, b: Any, c: Any = None, alpha: float = 1, beta: float = 1, **flags: int) -> Zonotope:
+    def transposed(x: Operand) -> Operand:
+        return x.map(lambda rows: rows.swapaxes(1, 2)) if isinstance(x, Zonotope) else x.T
+
+    y = _matmul(transposed(a) if flags.get("transA") else a, transposed(b) if flags.get("transB") else b)
+    return y.scale(alpha) if c is None else y.scale(alpha) + _lift(c).scale(beta)
+
+
+def _as_batch(function: Callable[..., Array], rows: Array, *arguments: Any) -> Array:
+    y = function(rows.reshape(-1, *rows.shape[2:]), *arguments)
+    return y.reshape(len(rows), -1, *y.shape[1:])
+
+
+def _convolution(function: Callable[..., Array], x: Any, w: Any, b: Any = None, **attrs: Any) -> Zonotope:
+    y = _weighted(x, w, lambda rows, weight: _as_batch(function, rows, weight, attrs))
+    return y if b is None else y + _lift(_fixed(b).reshape(-1, *(1,) * (len(y.shape) - 2)))
+
+
+def _reduce(
+    function: Any, x: Operand, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Zonotope:
+    x = _lift(x)
+    if axes is None or not len(axes):
+        axes = () if noop_with_empty_axes else range(len(x.shape))
+    shifted = tuple(1 + int(axis) % len(x.shape) for axis in axes)
+    return x.map(lambda rows: function(rows, axis=shifted, keepdims=bool(keepdims)))
+
+
+def _cast(x: Operand, to: int, **_: Any) -> Operand:
+    if to not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+        raise ValueError(f"a cast to {ir.DataType(to).name} is not affine")
+    return x
+
+
+def _dropout(x: Operand, ratio: Any = None, training_mode: Any = False, **_: Any) -> Operand:
+    if training_mode:
+        raise ValueError("it is in training mode; export the model in eval mode")
+    return x
+
+
+def _log_softmax(x: Zonotope, axis: int, flatten: bool) -> tuple[Array, ...]:
+    """An element is least where it is at its own least and all the others are at their most."""
+
+    def against(own: Array, others: Array) -> Array:
+        if flatten:  # before opset 13, all axes from `axis` on are one
+            own, others = (a.reshape(math.prod(a.shape[:axis]), -1) for a in (own, others))
+        own, others = (np.moveaxis(a, 1 if flatten else axis, 0) for a in (own, others))
+        nothing = np.full_like(others[:1], -np.inf)
+        before = np.logaddexp.accumulate(np.concatenate([nothing, others[:-1]]))
+        after = np.logaddexp.accumulate(np.concatenate([nothing, others[:0:-1]]))[::-1]
+        result = -np.logaddexp(0, np.logaddexp(before, after) - own)
+        return np.moveaxis(result, 0, 1 if flatten else axis).reshape(x.shape)
+
+    low, high = x.limits()
+    return against(low, high), against(high, low)
+
+
+def _clip(min: Any = None, max: Any = None) -> Any:
+    low, high = -np.inf if min is None else min, np.inf if max is None else max
+    return lambda x: np.minimum(np.maximum(x, low), high), (low, high)
+
+
+_AFFINE: dict[str, Callable[..., Operand]] = {
+    "Add": lambda a, b: _lift(a) + _lift(b),
+    "AveragePool": lambda x, **attrs: _lift(x).map(lambda rows: _as_batch(windows.average_pool, rows, attrs)),
+    "Cast": _cast,
+    "Conv": functools.partial(_convolution, windows.conv),
+    "ConvTranspose": functools.partial(_convolution, windows.conv_transpose),
+    "Div": lambda a, b: _lift(a).scale(1 / _fixed(b)),
+    "Dropout": _dropout,
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda x: _reduce(np.mean, x, range(2, len(x.shape))),
+    "MatMul": _matmul,
+    "Mul": lambda a, b: b.scale(_fixed(a)) if isinstance(b, Zonotope) else _lift(a).scale(_fixed(b)),
+    "Neg": lambda x: _lift(x).scale(-1),
+    "ReduceMean": functools.partial(_reduce, np.mean),
+    "ReduceSum": functools.partial(_reduce, np.sum),
+    "Sub": lambda a, b: _lift(a) + _lift(b).scale(-1),
+    "Sum": lambda *parts: functools.reduce(Zonotope.__add__, map(_lift, parts)),
+}
+# Each gives the function, and its kinks if it is straight between them.
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Abs": lambda: (np.abs, (0,)),
+    "Clip": _clip,
+    "Elu": lambda alpha=1.0: (lambda x: np.where(x < 0, alpha * np.expm1(x), x), None),
+    "Exp": lambda: (np.exp, None),
+    "HardSigmoid": lambda alpha=0.2, beta=0.5: (lambda x: np.clip(alpha * x + beta, 0, 1), None),
+    "LeakyRelu": lambda alpha=0.01: (lambda x: np.where(x < 0, alpha * x, x), (0,)),
+    "PRelu": lambda slope: (lambda x: np.where(x < 0, slope * x, x), (0,)),
+    "Relu": lambda: (lambda x: np.maximum(x, 0), (0,)),
+    "Sigmoid": lambda: (lambda x: 1 / (1 + np.exp(-x)), None),
+    "Softplus": lambda: (lambda x: np.logaddexp(0, x), None),
+    "Softsign": lambda: (lambda x: x / (1 + np.abs(x)), None),
+    "Tanh": lambda: (np.tanh, None),
+}
+NONLINEAR = {*_ELEMENTWISE, "LogSoftmax", "MaxPool", "Softmax"}
+SUPPORTED = {*_AFFINE, *NONLINEAR, *MOVES, "BatchNormalization", "Shape"}

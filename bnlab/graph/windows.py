@@ -1,0 +1,77 @@
+"""Convolution and pooling in NumPy, one kernel tap at a time, for bounds in float64."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bnlab.graph.constants import Array
+
+Attrs = dict[str, Any]
+
+
+def conv(x: Array, weight: Array, attrs: Attrs) -> Array:
+    groups = attrs.get("group", 1)
+    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    total: Any = 0
+    for tap, view in enumerate(_taps(x, weight.shape[2:], attrs, 0)):
+        total += filters[..., tap] @ view.reshape(len(x), groups, weight.shape[1], -1)
+    return np.reshape(total, (len(x), len(weight), *view.shape[2:]))
+
+
+def conv_transpose(x: Array, weight: Array, attrs: Attrs) -> Array:
+    if "output_shape" in attrs or attrs.get("auto_pad", "").startswith("SAME"):
+        raise ValueError("output_shape and auto_pad are not supported; give explicit pads")
+    groups, kernel, sizes = attrs.get("group", 1), weight.shape[2:], np.array(x.shape[2:])
+    strides, dilations, spans, before, after = _geometry(kernel, attrs)
+    full = (sizes - 1) * strides + spans + attrs.get("output_padding", 0)
+    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).swapaxes(1, 2)
+    y = np.zeros((len(x), groups * weight.shape[1], *full))
+    rows = x.reshape(len(x), groups, len(weight) // groups, -1)
+    for tap, index in enumerate(_slices(kernel, sizes, strides, dilations)):
+        y[index] += (filters[..., tap] @ rows).reshape(len(x), -1, *sizes)
+    crop: Any = (..., *map(slice, before, full - after))
+    return y[crop]
+
+
+def max_pool(x: Array, attrs: Attrs) -> Array:
+    return functools.reduce(np.maximum, _taps(x, attrs["kernel_shape"], attrs, -np.inf))
+
+
+def average_pool(x: Array, attrs: Attrs) -> Array:
+    kernel, ones = attrs["kernel_shape"], np.ones((1, 1, *x.shape[2:]))
+    counts = sum(_taps(ones, kernel, attrs, 0, padding=attrs.get("count_include_pad", 0)))
+    return np.asarray(sum(_taps(x, kernel, attrs, 0)) / counts)
+
+
+def _taps(x: Array, kernel: Sequence[int], attrs: Attrs, fill: float, padding: Any = None) -> Iterator[Array]:
+    """For each tap, the elements that it sees. `padding` fills the pads, and `fill` all beyond them."""
+    sizes = np.array(x.shape[2:])
+    strides, dilations, spans, before, after = _geometry(kernel, attrs)
+    if (auto := attrs.get("auto_pad", "")).startswith("SAME"):
+        needed = np.maximum((-(-sizes // strides) - 1) * strides + spans - sizes, 0)
+        before = (needed + (auto == "SAME_LOWER")) // 2
+        after = needed - before
+    slack = sizes + before + after - spans
+    counts = slack // strides + 1
+    if attrs.get("ceil_mode"):  # one more window, if it starts inside the data
+        counts += (slack % strides > 0) & (counts * strides < sizes + before)
+    pads = [(0, 0), (0, 0), *zip(before, after, strict=True)]
+    x = np.pad(x, pads, constant_values=fill if padding is None else padding)
+    if attrs.get("ceil_mode"):
+        x = np.pad(x, [(0, 0), (0, 0), *((0, stride) for stride in strides)], constant_values=fill)
+    return (x[index] for index in _slices(kernel, counts, strides, dilations))
+
+
+def _geometry(kernel: Sequence[int], attrs: Attrs) -> tuple[Array, ...]:
+    rank = len(kernel)
+    strides, dilations = (np.array(attrs.get(name, [1] * rank)) for name in ("strides", "dilations"))
+    pads = np.array(attrs.get("pads", [0] * 2 * rank))
+    return strides, dilations, (np.array(kernel) - 1) * dilations + 1, pads[:rank], pads[rank:]
+
+
+def _slices(kernel: Sequence[int], counts: Array, strides: Array, dilations: Array) -> Iterator[Any]:
+    for tap in np.ndindex(*kernel):
+        starts = dilations * tap
+        yield (..., *map(slice, starts, starts + counts * strides - strides + 1, strides))

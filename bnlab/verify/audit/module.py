@@ -1,0 +1,207 @@
+"""Where an ONNX model parts from the PyTorch module that it came from, and why."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from bnlab.errors import InputError
+from bnlab.graph.batchnorm import PARAMETERS
+from bnlab.graph.constants import Array
+from bnlab.optional import require
+from bnlab.runtime.arrays import from_numpy
+from bnlab.verify.audit.live import Seen
+from bnlab.verify.audit.report import Finding
+
+_SAMPLE = 2**14  # elements kept of each activation, so that a deep module costs little memory
+_DRIFT = 1e-4  # of the largest value: what two right float32 engines may drift apart by
+_ATTRIBUTES = dict(zip(PARAMETERS, ("weight", "bias", "running_mean", "running_var"), strict=True))
+_NAMES = {"scale": "scale (weight)", "bias": "bias", "mean": "running mean", "var": "running variance"}
+_AGAIN = "Export the model again from this module."
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of a BatchNorm submodule."""
+
+    name: str
+    shape: tuple[int, ...]
+    x: Array
+    y: Array | None  # None where the submodule does more than normalise
+    training: bool
+    eps: float
+    values: dict[str, Array]  # without running statistics if it tracks none
+
+
+class Twin:
+    """Runs a copy of the module once, then pairs each ONNX node with one of its calls."""
+
+    def __init__(self, module: Any, inputs: Sequence[Array]) -> None:
+        self.calls, self.training = _record(module, inputs), any(m.training for m in module.modules())
+        self.parting: Finding | None = None
+        self.agreed: list[str] = []
+
+    def compare(self, seen: Seen) -> None:
+        if self.parting is not None:
+            return
+        x, y = _sample(seen.x), _sample(seen.y)
+        tolerance = max(_DRIFT, 16 * float(ml_dtypes.finfo(seen.x.dtype).eps))
+        names = {(value.name or "").rpartition(".")[0] for value in seen.node.inputs[1:] if value is not None}
+
+        def likeness(call: Call) -> tuple[bool, ...]:
+            same_input = call.shape == seen.x.shape and _gap(x, call.x) <= tolerance
+            same_output = same_input and call.y is not None and _gap(y, call.y) <= tolerance
+            return same_input, same_output, call.name in names, call.shape == seen.x.shape
+
+        if not self.calls:
+            message = "The module has no BatchNorm call left to match this node."
+            self.parting = seen.layer.finding("error", "module_mismatch", message, _AGAIN)
+            return
+        call = max(self.calls, key=likeness)  # the earliest, among equals
+        self.calls.remove(call)
+        for cause, remedy in self._causes(seen, call, x, y, tolerance):
+            message = f"This is the first BN where the model parts from the module ({call.name!r}): {cause}."
+            self.parting = seen.layer.finding("error", "module_mismatch", message, remedy)
+            return
+        self.agreed.append(seen.layer.name)
+
+    def findings(self) -> Iterator[Finding]:
+        if self.parting is not None:
+            yield self.parting
+            return
+        if self.agreed:
+            yield Finding(
+                "note", "module_agrees", None, f"The module agrees at all {len(self.agreed)} BNs compared."
+            )
+        if self.calls:
+            names = ", ".join(repr(call.name) for call in self.calls[:8]) + ", ..." * (len(self.calls) > 8)
+            message = f"No node was compared with the module's {names}: the exporter probably folded them."
+            yield Finding("note", "module_unmatched", None, message, "bnlab.export keeps every BN node.")
+
+    def _causes(
+        self, seen: Seen, call: Call, x: Array, y: Array, tolerance: float
+    ) -> Iterator[tuple[str, str]]:
+        """Causes and remedies, the most telling first."""
+        layer, after = seen.layer, f"after {self.agreed[-1]!r}" if self.agreed else "before this one"
+        if call.shape != seen.x.shape:
+            yield f"its input has shape {seen.x.shape}, and the module's {call.shape}", _AGAIN
+        if (gap := _gap(x, call.x)) > tolerance:
+            hint = "Call module.eval(): it is in training mode." if self.training else _AGAIN
+            cause = f"its input already differs, by {gap:.2g} of the largest value, so the cause is upstream"
+            yield f"{cause}, in a layer {after}", hint
+        tracked = "mean" in call.values
+        if layer.mode == "train" and tracked and not call.training:
+            yield "the node is in training mode, and the module in eval mode", "Export it in eval mode."
+        if layer.mode == "inference" and call.training and tracked:
+            yield "the module is in training mode, and the node in inference mode", "Call module.eval()."
+        assert layer.eps is not None
+        if not np.isclose(layer.eps, call.eps, rtol=1e-6, atol=0):
+            yield (
+                f"epsilon differs: eps is {layer.eps:.6g} in the node and {call.eps:.6g} in the module",
+                _AGAIN,
+            )
+        roles = [role for role in call.values if layer.mode == "inference" or role in ("scale", "bias")]
+        precision = max(1e-6, tolerance / 16 * (seen.x.itemsize == 2))
+        for role in roles:
+            if not _same(layer.values[role], call.values[role], precision):
+                yield _mix_up(role, layer.values[role], call, precision), _AGAIN
+        if call.y is not None and (gap := _gap(y, call.y)) > 4 * tolerance:
+            if not tracked:
+                cause = "only the module uses the batch's statistics (track_running_stats=False)"
+                yield cause, _AGAIN
+            yield (
+                f"inputs and parameters agree, yet the module's output is off from float64 by {gap:.2g} of the "
+                "largest value",
+                "Look for rounding at a large mean, or for a forward() that does more than normalise.",
+            )
+
+
+def _mix_up(role: str, held: Array, call: Call, precision: float) -> str:
+    candidates = {f"the module's {_NAMES[other]}": array for other, array in call.values.items()}
+    if role == "var":
+        with np.errstate(all="ignore"):
+            var, total = call.values["var"], call.values["var"] + call.eps
+            candidates |= {
+                "the variance with eps already added": total,
+                "the standard deviation": np.sqrt(var),
+                "sqrt(var + eps)": np.sqrt(total),
+                "the inverse standard deviation": 1 / np.sqrt(total),
+            }
+    for what, array in candidates.items():
+        if _same(held, array, precision):
+            return f"in place of the {_NAMES[role]}, the node holds {what}"
+    if held.shape != call.values[role].shape:
+        return f"the {_NAMES[role]} has {held.size} values, and the module's {call.values[role].size}"
+    gaps = np.abs(held - call.values[role])
+    return f"the {_NAMES[role]} differs, by {gaps.max():.3g} in channel {gaps.argmax()}"
+
+
+def _same(a: Array, b: Array, precision: float) -> bool:
+    floor = 1e-7 * (precision > 1e-6)  # halves flush tiny values
+    return a.shape == b.shape and np.allclose(a, b, rtol=precision, atol=floor, equal_nan=True)
+
+
+def _gap(a: Array, b: Array) -> float:
+    """The largest difference as a share of the largest value; infinite if only one side is finite."""
+    finite = np.isfinite(b)
+    if not np.array_equal(np.isfinite(a), finite):
+        return np.inf
+    return float(np.abs(a[finite] - b[finite]).max(initial=0) / (np.abs(b[finite]).max(initial=0) or 1))
+
+
+def _positions(size: int) -> Array:
+    return np.arange(size) if size <= _SAMPLE else np.random.default_rng(0).integers(size, size=_SAMPLE)
+
+
+def _sample(array: Array) -> Array:
+    return array.reshape(-1)[_positions(array.size)].astype(np.float64)
+
+
+def _record(module: Any, inputs: Sequence[Array]) -> list[Call]:
+    torch = require("torch", "Comparing with a PyTorch module")
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise InputError(f"module must be an eager torch.nn.Module, not {type(module).__name__}.")
+    calls: list[Call] = []
+
+    def host(tensor: Any) -> Array:
+        return np.array(tensor.detach().double().numpy())
+
+    def watch(name: str, norm: Any) -> None:
+        channels = norm.num_features
+        values = {"scale": np.ones(channels), "bias": np.zeros(channels)}
+        values |= {r: host(t) for r, a in _ATTRIBUTES.items() if (t := getattr(norm, a, None)) is not None}
+
+        def hook(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any) -> None:
+            x, *rest = [*args, *kwargs.values()]
+            fused = rest or y.shape != x.shape or hasattr(norm, "act") or hasattr(norm, "activation")
+            picked = [host(t.reshape(-1)[_positions(t.numel())]) for t in (x, y)]
+            calls.append(
+                Call(
+                    name,
+                    tuple(x.shape),
+                    picked[0],
+                    None if fused else picked[1],
+                    norm.training,
+                    norm.eps,
+                    values,
+                )
+            )
+
+        norm.register_forward_hook(hook, with_kwargs=True)
+
+    try:
+        twin = copy.deepcopy(module).cpu()  # a run in training mode would change the user's statistics
+        for name, part in twin.named_modules():
+            if isinstance(part, torch.nn.modules.batchnorm._BatchNorm):
+                watch(name, part)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            twin(*(from_numpy(np.array(array), "torch") for array in inputs))
+    except Exception as error:  # it is the user's code
+        raise InputError(
+            f"The module fails on the model's inputs, given in the graph's order: {error}. "
+            "Pass the module that the model was exported from."
+        ) from error
+    return calls
