@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from bnlab.cli import JsonOption, finish
+from bnlab.graph.outline import check_file
 
 
 def command(
@@ -19,6 +20,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Look for BatchNorm faults in an ONNX model. With inputs, check each node on its real activations."""
+    check_file(model)  # before the slow imports
     from bnlab.cli.inputs import read_inputs
     from bnlab.graph.load import load
     from bnlab.verify.audit import audit

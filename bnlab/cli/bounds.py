@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from bnlab.cli import JsonOption, finish
+from bnlab.graph.outline import check_file
 from bnlab.show import Document, Report, Table
 
 _SHOWN = 40
@@ -51,6 +52,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Bound a model's outputs over a box of inputs."""
+    check_file(model)  # before the slow imports
     from bnlab.graph import affine
     from bnlab.graph.bounds import limits_of
     from bnlab.graph.network import Network

@@ -6,6 +6,7 @@ import typer
 
 from bnlab.cli import JsonOption, finish
 from bnlab.errors import InputError
+from bnlab.graph.outline import check_file
 
 
 def command(
@@ -15,6 +16,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Fold BatchNorm into Conv, ConvTranspose, Gemm and MatMul, and say what was left and why."""
+    check_file(model)  # before the slow imports
     from bnlab.graph import files
     from bnlab.graph.fold import fold
     from bnlab.graph.load import files_of

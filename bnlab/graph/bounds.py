@@ -32,7 +32,7 @@ def limits_of(network: Network, lower: Any, upper: Any, intervals: bool) -> list
     outputs = network.run(boxes)
     if network.nonlinear and not intervals:
         outputs = network.run(boxes, refine=True)
-    elif not intervals:
+    elif not intervals and not network.intervals_are_exact():
         radii = [np.zeros(output.shape) for output in outputs]
         for part, _ in network.columns(boxes):
             for radius, output in zip(radii, part, strict=True):

@@ -134,8 +134,8 @@ class Constants:
     channel count can be picked from a shape whose batch is dynamic.
     """
 
-    def __init__(self, inferred: Inferred | None = None) -> None:
-        self._inferred = inferred
+    def __init__(self, inferred: Inferred | None = None, *, trust_shapes: bool = True) -> None:
+        self._inferred, self._trust_shapes = inferred, trust_shapes
         self._known: dict[ir.Value, Array | None] = {}
         self._made = 0
 
@@ -163,7 +163,7 @@ class Constants:
 
     def _evaluate(self, node: ir.Node) -> Array | None:
         given = [None if value is None else self._known[value] for value in node.inputs]
-        if node.op_type == "Shape" and given[0] is None:
+        if node.op_type == "Shape" and given[0] is None and self._trust_shapes:
             attrs, dims = (
                 attributes(node),
                 (self._inferred.dims if self._inferred else dims_of)(node.inputs[0]),

@@ -70,8 +70,7 @@ def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onn
         [Folded(name_of(node), title(layer.node)) for node, layer in layers.items()],
         [Left(name_of(node), why) for node, why in decisions.items() if isinstance(why, str)],
     )
-    # Where several nodes fold into one layer, the last decision includes the others.
-    _Rewriter(model).apply(list({layer.node: layer for layer in layers.values()}.values()))
+    _Rewriter(model).apply(list(layers.values()))
     model.metadata_props.pop(LEFT_KEY, None)
     if summary.left:
         model.metadata_props[LEFT_KEY] = json.dumps([vars(left) for left in summary.left])
@@ -94,8 +93,12 @@ class _Rewriter:
         self.removed: dict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
 
     def apply(self, layers: list[Linear]) -> None:
-        heirs = {layer.absorbed[-1].outputs[0]: layer.node.outputs[0] for layer in layers}
-        for layer in layers:
+        for node in (node for layer in layers for node in layer.absorbed):
+            self._remove(node)
+        # Where several nodes fold into one layer, the last fold's weights include the others.
+        final = {layer.node: layer for layer in layers}.values()
+        heirs = {layer.absorbed[-1].outputs[0]: layer.node.outputs[0] for layer in final}
+        for layer in final:
             self._rewrite(layer)
         for graph in self.graphs:
             for index, value in enumerate(graph.outputs):
@@ -116,8 +119,6 @@ class _Rewriter:
             node.attributes.pop("beta", None)
             if self.opsets[node] < 7:
                 node.attributes["broadcast"] = ir.AttrInt64("broadcast", 1)
-        for absorbed in layer.absorbed:
-            self._remove(absorbed)
         for reader, index in last.uses():
             reader.replace_input_with(index, result)
         result.name, result.type, result.shape = last.name, last.type, last.shape
@@ -126,7 +127,7 @@ class _Rewriter:
         while name in self.names:
             name += "_"
         self.names.add(name)
-        graph, tensor = reader.graph, ir.tensor(array, name=name)
+        graph, tensor = reader.graph, ir.Tensor(array, name=name)
         assert graph is not None
         value = ir.Value(name=name)
         if graph in self.functions:  # a function has no initializers

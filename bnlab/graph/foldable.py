@@ -28,7 +28,7 @@ class Linear:
     rank: int  # of the output
     gain: Array
     bias: Array  # float64; channels are its last axis
-    absorbed: tuple[ir.Node, ...] = ()
+    absorbed: tuple[ir.Node, ...] = ()  # by the latest fold; those before it list their own
 
     def scaled_weight(self) -> Array:
         groups, _, per_group, _ = self.grouped
@@ -128,7 +128,7 @@ class _Planner:
                 ):
                     raise _Stays(f"It follows {title(step)}, whose constant is not one value per channel.")
                 bias = bias + constant.ravel().astype(np.float64)
-        return replace(layer, bias=bias, absorbed=(*layer.absorbed, *(step for step, _ in reversed(steps))))
+        return replace(layer, bias=bias, absorbed=tuple(step for step, _ in steps))
 
     def _require_one_reader(self, value: ir.Value, node: ir.Node) -> None:
         if not is_op(node, *_LAYERS, "Add", "Identity", "BatchNormalization"):

@@ -43,7 +43,7 @@ class Network:
                 "inference mode: cut the model before these nodes, with onnx.utils.extract_model."
             )
         self.nonlinear = [node for node in self.nodes if node.op_type in transfer.NONLINEAR]
-        self.sizes: list[int] = []  # of the tensors of the last run
+        self.sizes: dict[ir.Value, int] = {}  # of the tensors that varied in the last run
 
     def input_shape(self, value: ir.Value, given: Sequence[int] = ()) -> tuple[int, ...]:
         """The input's shape. A dynamic size comes from the end of `given`; a dynamic batch defaults to 1."""
@@ -67,19 +67,18 @@ class Network:
 
     def run(self, inputs: list[Zonotope], refine: bool = False) -> list[Zonotope]:
         """With `refine`, slack becomes terms while they fit, judging by the sizes of an earlier run."""
-        room = MAX_TERMS // max(self.sizes) if refine else 0
+        room = MAX_TERMS // max(self.sizes.values(), default=1) if refine else 0
         terms = 0
 
         def keep(value: ir.Value, x: Any) -> None:
             nonlocal terms
             if isinstance(x, Zonotope):
-                self.sizes.append(x.slack.size)
+                self.sizes[value] = x.slack.size
                 if room and 0 < (loose := int(np.count_nonzero(x.slack))) <= room - terms:
                     x, terms = x.with_terms(terms), terms + loose
             values[value] = x
 
         values: dict[ir.Value, Any] = {}
-        self.sizes = [1]
         for value, x in zip(self.graph.inputs, inputs, strict=True):
             keep(value, x)
         readers = Counter([*self.graph.outputs, *(value for node in self.nodes for value in node.inputs)])
@@ -92,18 +91,37 @@ class Network:
         outputs = [_read(values, value) for value in self.graph.outputs]
         return [x if isinstance(x, Zonotope) else Zonotope.box(x) for x in outputs]
 
+    def intervals_are_exact(self) -> bool:
+        """They are for an affine chain that mixes elements at most once, and copies none before that.
+
+        It needs the sizes of an earlier run.
+        """
+        correlated: set[ir.Value] = set()
+        for node in self.nodes:
+            varying = [value for value in node.inputs if value in self.sizes]
+            if not varying or node.outputs[0] not in self.sizes:
+                continue
+            mixes = node.op_type in transfer.MIXING
+            if len(varying) > 1 or (mixes and varying[0] in correlated):
+                return False
+            copies = node.op_type == "Gather" or self.sizes[node.outputs[0]] > self.sizes[varying[0]]
+            if mixes or copies or varying[0] in correlated:
+                correlated.add(node.outputs[0])
+        return not self.nonlinear
+
     def columns(self, boxes: list[Zonotope]) -> Iterator[tuple[list[Zonotope], int]]:
         """An affine network's outputs, with one term for each input element that varies, a few at a time.
 
         Yields the outputs and their number of terms. It needs the sizes of an earlier run.
         """
         count = sum(int(np.count_nonzero(box.slack)) for box in boxes)
-        if count * sum(self.sizes) > MAX_WORK:
+        activations = sum(self.sizes.values())
+        if count * activations > MAX_WORK:
             raise InputError(
-                f"An exact result needs {count:,} inputs times {sum(self.sizes):,} activations; the limit is "
+                f"An exact result needs {count:,} inputs times {activations:,} activations; the limit is "
                 f"{MAX_WORK:,}. Vary fewer inputs, or pass intervals=True to bounds for looser ones."
             )
-        step = max(MAX_TERMS // max(self.sizes), 1)
+        step = max(MAX_TERMS // max(self.sizes.values(), default=1), 1)
         for index, box in enumerate(boxes):
             loose = np.flatnonzero(box.slack)
             for start in range(0, loose.size, step):

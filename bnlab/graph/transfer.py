@@ -187,5 +187,15 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Softsign": lambda: (lambda x: x / (1 + np.abs(x)), None),
     "Tanh": lambda: (np.tanh, None),
 }
+MIXING = {
+    "AveragePool",
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    "GlobalAveragePool",
+    "MatMul",
+    "ReduceMean",
+    "ReduceSum",
+}
 NONLINEAR = {*_ELEMENTWISE, "LogSoftmax", "MaxPool", "Softmax"}
 SUPPORTED = {*_AFFINE, *NONLINEAR, *MOVES, "BatchNormalization", "Shape"}

@@ -15,6 +15,7 @@ from bnlab.graph.files import MAX_BYTES, byte_size
 MAX_ELEMENTS = 2**36  # in the declared shape of an input, an output or an activation
 MAX_RANK = 32
 MAX_NODES = 1_000_000  # with functions expanded
+_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
 _REMEDY = "The model is malformed: export it again."
 
 Body = onnx.GraphProto | onnx.FunctionProto
@@ -67,7 +68,7 @@ def check_tensors(found: list[onnx.TensorProto]) -> None:
     for tensor in found:
         what = f"Tensor {tensor.name!r}"
         check_shape(tensor.dims, what)
-        if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+        if tensor.data_type not in _TYPES:
             raise ModelError(f"{what} has the unknown element type {tensor.data_type}. {_REMEDY}")
         if tensor.data_location != onnx.TensorProto.EXTERNAL and not _is_whole(tensor):
             raise ModelError(
@@ -102,10 +103,7 @@ def check_wiring(model: onnx.ModelProto, opsets: Mapping[str, int]) -> bool:
     wiring = _Wiring(opsets.get(""))
     for body in (model.graph, *model.functions):
         for name, reader in wiring.free_names(body).items():
-            raise ModelError(
-                f"{reader} refers to {name!r}, a dangling name that no input, initializer or node defines. "
-                + _REMEDY
-            )
+            raise _dangling(reader, name)
     return wiring.is_sorted
 
 
@@ -136,7 +134,10 @@ class _Wiring:
             if cycle := _cycle(needs):
                 path = " -> ".join(_title(nodes[i]) for i in cycle[:6]) + " -> ..." * (len(cycle) > 6)
                 raise ModelError(f"The graph has a cycle: {path}. {_REMEDY}")
-        return {name: "An output of the graph" for name in outputs if name not in makers} | free
+        for name in outputs:
+            if name not in makers:  # not even a subgraph may return an outer value as it is
+                raise _dangling("An output of the graph", name)
+        return free
 
     def _check_node(self, node: onnx.NodeProto) -> None:
         if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
@@ -207,3 +208,9 @@ def _unique(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:
 
 def _title(node: onnx.NodeProto) -> str:
     return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+
+
+def _dangling(reader: str, name: str) -> ModelError:
+    return ModelError(
+        f"{reader} refers to {name!r}, a dangling name that no input, initializer or node defines. {_REMEDY}"
+    )

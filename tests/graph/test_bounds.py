@@ -106,6 +106,18 @@ def test_affine_networks_collapse_and_reach_their_bounds(name, monkeypatch):
     assert (loose[1] >= upper - 1e-12).all()
 
 
+def test_one_mixing_layer_is_exact_at_any_size():
+    net = Net((1, 2, 300, 300)).bn(2, scale=[2, -1], epsilon=0.0).add("Conv", np.ones((1, 2, 1, 1)))
+    lower, upper = bnlab.bounds(net.bn(1, bias=1, epsilon=0.0).model(), 0, 1)
+    assert (set(lower.flat), set(upper.flat)) == ({0}, {3})
+
+
+@pytest.mark.parametrize("copy", [("MatMul", [[1, 1]]), ("Mul", [[1, 1]]), ("Concat", "x")])
+def test_copies_of_an_input_cancel(copy):
+    net = Net((1, 1)).add(*copy, **{"axis": 1} if "x" in copy else {}).add("MatMul", [[1], [-1]])
+    np.testing.assert_array_equal(bnlab.bounds(net.model(), -1, 1), [[[0]], [[0]]])
+
+
 def test_dependence_is_kept_where_intervals_lose_it():
     net = Net((1, 1)).add("MatMul", [[1, 1]]).add("Relu").add("MatMul", [[1], [-1]])
     np.testing.assert_array_equal(bnlab.bounds(net.model(), 1, 2), [[[0]], [[0]]])
@@ -189,7 +201,7 @@ def test_what_has_no_bound_is_refused():
     with pytest.raises(ModelError, match="not affine: it has Relu"):
         bnlab.collapse(Net((1, 2)).add("Relu").model())
     with pytest.raises(InputError, match="intervals=True"):
-        bnlab.bounds(Net((1, 2, 300, 300)).bn(2).model(), 0, 1)
+        bnlab.bounds(Net((1, 2, 300, 300)).bn(2).add("Sub", "x").model(), 0, 1)
 
 
 def test_command(cli):

@@ -60,7 +60,7 @@ def audit(source: Source, inputs: Any = None, module: Any = None, *, backend: st
     ran_on = None
     if feeds is not None:
         top = {node: layer for node, layer in instances.items() if node.graph is model.graph}
-        ran_on = _run(model, constants, feeds, top, module, backend, findings)
+        ran_on = _run(model, feeds, top, module, backend, findings)
     unique = sorted(dict.fromkeys(findings), key=lambda f: (f.severity != "error", f.kind == "not_folded"))
     return AuditReport(layers, unique, ran_on if any(layer.error is not None for layer in layers) else None)
 
@@ -91,7 +91,6 @@ def _list_layers(
 
 def _run(
     model: ir.Model,
-    constants: Constants,
     feeds: dict[ir.Value, Array],
     nodes: dict[ir.Node, Layer],
     module: Any,
@@ -105,7 +104,7 @@ def _run(
 
     backend = resolve(backend).name
     twin = None if module is None else Twin(module, list(feeds.values()))
-    for seen in live.run(activations.Activations(model, constants, feeds, nodes), nodes, backend, findings):
+    for seen in live.run(activations.Activations(model, feeds, nodes), nodes, backend, findings):
         if twin is not None:
             twin.compare(seen)
         del seen

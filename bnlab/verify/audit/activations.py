@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from bnlab import peers
+from bnlab.errors import ModelError
 from bnlab.graph.constants import Constants
 from bnlab.graph.inferred import shell
 from bnlab.graph.load import opset_of
@@ -30,10 +31,9 @@ class RunFailed(Unavailable):
 
 
 class Activations:
-    def __init__(
-        self, model: ir.Model, constants: Constants, feeds: Mapping[ir.Value, Any], targets: Iterable[ir.Node]
-    ) -> None:
-        self._model, self._constants = model, constants
+    def __init__(self, model: ir.Model, feeds: Mapping[ir.Value, Any], targets: Iterable[ir.Node]) -> None:
+        # Declared shapes go stale when someone edits a model's batch size, so Shape is always run.
+        self._model, self._constants = model, Constants(trust_shapes=False)
         self._order = {node: index for index, node in enumerate(model.graph)}
         self._done: set[ir.Node] = set()
         self._readers = Counter(value for node in self._ancestors(targets) for value in self._reads(node))
@@ -80,8 +80,11 @@ class Activations:
     def _stored(self, value: ir.Value) -> ir.TensorProtocol | None:
         if value.const_value is not None:
             return value.const_value
-        array = self._constants.get(value)
-        return None if array is None else ir.Tensor(array)
+        try:
+            array = self._constants.get(value)
+        except ModelError:
+            return None  # onnxruntime gets its turn
+        return None if array is None or array.dtype.kind == "S" else ir.Tensor(array)
 
     def _fetch(self, value: ir.Value | None) -> Any:
         if value in self._live:

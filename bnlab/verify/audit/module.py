@@ -100,7 +100,7 @@ class Twin:
         assert layer.eps is not None
         if not np.isclose(layer.eps, call.eps, rtol=1e-6, atol=0):
             yield (
-                f"epsilon differs: eps is {layer.eps:.6g} in the node and {call.eps:.6g} in the module",
+                f"epsilon is {layer.eps:g} in the node and {call.eps:g} in the module",
                 _AGAIN,
             )
         roles = [role for role in call.values if layer.mode == "inference" or role in ("scale", "bias")]
