@@ -54,7 +54,15 @@ def batch_norm_train(
     mean = rows.sum(axis=1) / count
     var = np.square(rows - mean[:, None]).sum(axis=1) / count
     y = batch_norm(
-        x, scale, bias, mean, var, eps=eps, residual=residual, activation=activation, channel_axis=channel_axis
+        x,
+        scale,
+        bias,
+        mean,
+        var,
+        eps=eps,
+        residual=residual,
+        activation=activation,
+        channel_axis=channel_axis,
     )
     return y, mean, var, 1 / np.sqrt(var + eps)
 
@@ -88,7 +96,9 @@ def batch_norm_backward(
     direct = g
     if training and x.size:
         count = x.size // dbias.size
-        through_statistics = _per_channel(dbias, x, channel_axis) + x_hat * _per_channel(dscale, x, channel_axis)
+        through_statistics = _per_channel(dbias, x, channel_axis) + x_hat * _per_channel(
+            dscale, x, channel_axis
+        )
         direct = g - through_statistics / count
     dx = direct * scale * inv_std
     return (dx, dscale, dbias, g) if residual_grad else (dx, dscale, dbias)

@@ -41,9 +41,7 @@ class Host:
         self._print = Printer()
         offsets, size = program.scratch
         # Steps name their own scratch buffers, so the same name can come up twice.
-        self._renamed = {
-            buffer: replace(buffer, name=self._print.unique(buffer.name)) for buffer in offsets
-        }
+        self._renamed = {buffer: replace(buffer, name=self._print.unique(buffer.name)) for buffer in offsets}
         self.scratch = [(self._renamed[buffer], self._print(offset)) for buffer, offset in offsets.items()]
         self.scratch_bytes = self._print(size)
         self.scratch_declarations = list(self._print.declarations())
@@ -52,7 +50,9 @@ class Host:
     def _step(self, step: Step) -> HostStep:
         branches: list[Branch] = []
         for guard, strategy in step.reachable():
-            opening = ("} else " if branches else "") + ("{" if guard == 1 else f"if ({self._print(guard)}) {{")
+            opening = ("} else " if branches else "") + (
+                "{" if guard == 1 else f"if ({self._print(guard)}) {{"
+            )
             branches.append(Branch(opening, strategy.name, [self._call(each) for each in strategy.launches]))
         return HostStep(step.title, list(self._print.declarations()), branches)
 

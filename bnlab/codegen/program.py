@@ -18,7 +18,7 @@ Target = Literal["cuda", "cpp"]
 # Facts about the device, which the runtime or the standalone code fills in.
 SMS = symbol("sms")  # cuda: multiprocessors
 SHARED_BYTES = symbol("shared_bytes")  # cuda: the most shared memory that a block can ask for
-ALIGNED = symbol("aligned")  # cuda: 1 if every buffer starts on a 16-byte boundary
+ALIGNED = symbol("aligned")  # cuda: 1 if every packed buffer starts on a 16-byte boundary
 CACHE_BYTES = symbol("cache_bytes")  # both: the last-level cache
 
 SCRATCH_ALIGNMENT = 256
@@ -33,6 +33,7 @@ class Buffer:
     size: Size
     role: Literal["input", "output", "constant", "scratch"]
     data: np.ndarray | None = field(default=None, repr=False)
+    packed: bool = True  # False if kernels only take single values from it, so ALIGNED can ignore it
 
 
 @dataclass(frozen=True)
@@ -196,5 +197,14 @@ class Program:
 
     def decided(self, symbols: Mapping[str, int], forced: str | None = None) -> Program:
         """This program with one strategy a step: those that run for these sizes and facts."""
-        steps = tuple(replace(step, strategies=(step.choose(symbols, forced),)) for step in self.steps)
-        return replace(self, steps=steps)
+        chosen = [step.choose(symbols, forced) for step in self.steps]
+        key = tuple(map(id, chosen))
+        if key not in self._decisions:
+            steps = (replace(step, strategies=(one,)) for step, one in zip(self.steps, chosen, strict=True))
+            self._decisions[key] = replace(self, steps=tuple(steps))
+        return self._decisions[key]
+
+    @cached_property
+    def _decisions(self) -> dict[tuple[int, ...], Program]:
+        # The same choice gives the same object, by which a runtime finds its compiled code.
+        return {}

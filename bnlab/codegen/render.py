@@ -36,6 +36,7 @@ environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
+    bytecode_cache=jinja2.FileSystemBytecodeCache(),
 )
 environment.filters.update(c_type=C_NAMES.__getitem__, c_double=c_double, wrap_arguments=_wrap_arguments)
 

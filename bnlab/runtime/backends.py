@@ -1,5 +1,32 @@
 """Which back ends there are, and which of them work here."""
 
+from importlib import import_module
+
+from bnlab.errors import BackendError, InputError
+from bnlab.runtime.interface import Backend
+
+NAMES = ("cpu", "emulator", "cuda")
+_MODULES = {"cpu": "cpu", "emulator": "emulated", "cuda": "cuda"}
+
+
+def resolve(name: str, on_device: bool = False) -> Backend:
+    """The named back end, or for "auto" the one where the data is. It never falls back."""
+    if name == "auto":
+        name = "cuda" if on_device else "cpu"
+    if name not in NAMES:
+        raise InputError(f"Unknown back end {name!r}: use 'auto', 'cpu', 'emulator' or 'cuda'.")
+    return import_module(f"bnlab.runtime.{_MODULES[name]}").backend()
+
+
+def problem(name: str) -> str | None:
+    """Why the back end can't run here, and the remedy; None if it can."""
+    try:
+        resolve(name)
+    except BackendError as error:
+        return str(error)
+    return None
+
 
 def cuda_backend() -> str:
-    return "emulator"
+    """Where CUDA text runs on this machine: "cuda" with a GPU, "emulator" without."""
+    return "emulator" if problem("cuda") else "cuda"

@@ -9,7 +9,7 @@ template <class V> FORMULA V sigmoid(V v) { return 1 / (1 + exponential(-v)); }
 
 // Within one channel, BN is a line. Subtracting the mean first keeps it exact far from zero,
 // where x * slope + offset would cancel. Only the backward pass uses `gain`.
-template <class V> struct alignas(16) Line { V mean, slope, offset, gain; };
+template <class V> struct alignas(16) alignas(V) Line { V mean, slope, offset, gain; };
 
 template <class V> FORMULA V normalise(V x, Line<V> line) { return (x - line.mean) * line.slope + line.offset; }
 

@@ -2,7 +2,7 @@
 //   forward:  first = sum(x - shift),  second = sum((x - shift)^2),  shift = the channel's first value
 //   backward: first = sum(dy),         second = sum(dy * (x - mean)), with the mean rounded as x is
 // A short run of values is summed in the working type; all that follows is in double.
-template <class V> struct alignas(16) Sums { V first, second; };
+template <class V> struct alignas(16) alignas(V) Sums { V first, second; };
 
 template <class V> FORMULA Sums<V> operator+(Sums<V> a, Sums<V> b) {
   return {a.first + b.first, a.second + b.second};

@@ -44,6 +44,10 @@ FORMULA void finish_streaming() {
 #endif
 }
 
+template <int COUNT, class T> FORMULA void prefetch(const T* p) {
+  for (unsigned byte = 0; byte < COUNT * sizeof(T); byte += 64) __builtin_prefetch((const char*)p + byte);
+}
+
 FORMULA Floats load(const float* p) { return read_bytes<Floats>(p); }
 FORMULA Doubles load(const double* p) { return read_bytes<Doubles>(p); }
 FORMULA void store(float* p, Floats v, bool stream = false) { write_bytes(p, v, stream); }

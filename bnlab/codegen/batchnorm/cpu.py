@@ -1,0 +1,169 @@
+"""Schedules BN on a CPU.
+
+Work is cut into tasks by shape alone, so the result does not depend on the number of threads.
+Planes shorter than a vector are treated as columns, with one line for each position in a sample.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from bnlab.codegen.batchnorm.job import Job
+from bnlab.codegen.expr import (
+    Size,
+    all_of,
+    any_of,
+    ceil_div,
+    clamp,
+    equal,
+    maximum,
+    minimum,
+    named,
+    round_up,
+    select,
+)
+from bnlab.codegen.program import CACHE_BYTES, Argument, Buffer, Launch, Strategy
+from bnlab.dtypes import FLOAT64, compute_type
+
+LANES = 8
+SHORT_PLANE = 16
+TASK_BYTES = 96 * 1024  # less work than this is not worth another thread
+MAX_TASKS = 256
+MAX_SPLITS = 32
+GROUP_BYTES = 192 * 1024  # of channels, that stay in a core's own cache
+RESIDENT_BYTES = 4 * 1024 * 1024  # of one channel, that stay in the shared cache
+STRIP = 1024  # columns whose running sums stay in the first-level cache
+
+
+def strategies(job: Job) -> Iterator[Strategy]:
+    inner = job.shape.inner
+    for columns, fits in ((False, inner >= SHORT_PLANE), (True, inner < SHORT_PLANE)):
+        if fits != 0:
+            yield from _Schedule(job, columns).strategies(fits)
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    job: Job
+    columns: bool
+
+    @property
+    def family(self) -> str:
+        return "columns" if self.columns else "planes"
+
+    def strategies(self, fits: Size) -> Iterator[Strategy]:
+        variant = self.job.variant
+        outer, channels, inner = self.job.shape
+        if not variant.needs_sums:
+            why = "one pass of vectors along " + ("the channels" if self.columns else "each plane")
+            yield Strategy(self.family, why, (self.finish({}), self.apply()), fits)
+            return
+        if variant.writes and not self.columns:
+            why = "a group of channels stays in the cache between its sums and its results"
+            enough = any_of(channels >= 16, channels >= self.tasks)
+            preferred = all_of(self.channel_bytes <= RESIDENT_BYTES, enough)
+            yield Strategy("resident", why, (self.resident(),), all_of(fits, outer * inner > 0), preferred)
+        why = f"channels are split over the threads, summed, merged, then read again; {self.family}"
+        yield Strategy("split", why, tuple(self.split()), fits)
+
+    @cached_property
+    def channel_bytes(self) -> Size:
+        outer, _, inner = self.job.shape
+        variant = self.job.variant
+        return named("channel_bytes", outer * inner * (variant.dtype.itemsize * len(variant.summed)))
+
+    @cached_property
+    def total(self) -> Size:
+        outer, channels, inner = self.job.shape
+        return named("total", outer * channels * inner)
+
+    @cached_property
+    def tasks(self) -> Size:
+        # Halves cost as much as floats: they are widened to work on.
+        return named("task_count", minimum(ceil_div(self.total, TASK_BYTES // 4), MAX_TASKS))
+
+    @cached_property
+    def past_cache(self) -> Size:
+        variant = self.job.variant
+        touched = self.total * (variant.dtype.itemsize * len(variant.reads + variant.writes))
+        return touched * 4 > CACHE_BYTES * 3
+
+    @cached_property
+    def period(self) -> Size:
+        width = self.job.shape.channels * self.job.shape.inner
+        return named("period", round_up(clamp(self.total, LANES, 256), width))
+
+    @cached_property
+    def table(self) -> dict[str, Argument]:
+        # An odd number of cache lines, so that the fields don't compete for the same cache sets.
+        entries = self.period + LANES if self.columns else self.job.shape.channels
+        pitch = named("pitch", round_up(entries, 32) + 16)
+        return {
+            "lines": Buffer("lines", compute_type(self.job.variant.dtype), 4 * pitch, "scratch"),
+            "pitch": pitch,
+        }
+
+    def finish(self, sums: dict[str, Argument]) -> Launch:
+        variant = self.job.variant
+        _, channels, inner = self.job.shape
+        extra = {**sums, **(self.table if variant.writes else {}), "channels": channels, "inner": inner}
+        names = ("x", *variant.per_channel) if sums else variant.per_channel
+        label = f"{'finish' if sums else 'lines'}_{self.family}"
+        return self.job.launch("finish.cpp", label, names, extra, ((1,),), columns=self.columns)
+
+    def apply(self) -> Launch:
+        variant = self.job.variant
+        _, channels, inner = self.job.shape
+        sizes = {"period": self.period} if self.columns else {"channels": channels, "inner": inner}
+        extra = {**self.table, "total": self.total, **sizes, "past_cache": self.past_cache}
+        names = variant.reads + variant.writes
+        return self.job.launch(f"apply_{self.family}.cpp", self.family, names, extra, ((self.tasks,),))
+
+    def sum_planes(self, stage: str, extra: dict[str, Argument], group: Size, splits: Size) -> Launch:
+        variant = self.job.variant
+        _, channels, inner = self.job.shape
+        resident = stage == "resident"
+        names = variant.summed + (variant.reads + variant.writes if resident else ()) + variant.per_channel
+        ahead = minimum(inner, 1024 // variant.dtype.itemsize)
+        extra = {**extra, **self.job.shape._asdict(), "group": group, "ahead": ahead}
+        grid = (ceil_div(channels, group) * splits,)
+        return self.job.launch("sum_planes.cpp", f"{stage}_planes", names, extra, (grid,), resident=resident)
+
+    def resident(self) -> Launch:
+        _, channels, inner = self.job.shape
+        group = clamp(GROUP_BYTES // self.channel_bytes, 1, ceil_div(channels, self.tasks))
+        # Groups of whole cache lines can be streamed, and share no line with another thread's.
+        whole = select(any_of(equal(inner % 16, 0), inner > 1024), 1, select(equal(inner % 4, 0), 4, 16))
+        group = named("group", round_up(group, whole))
+        return self.sum_planes("resident", {**self.table, "past_cache": self.past_cache}, group, 1)
+
+    def split(self) -> Iterator[Launch]:
+        variant = self.job.variant
+        outer, channels, inner = self.job.shape
+        spread = inner if self.columns else 1
+        stride = named("stride", round_up(channels * maximum(spread, 1), LANES))
+        if self.columns:
+            strips = ceil_div(channels * inner, STRIP)
+            splits = named("splits", clamp(minimum(self.tasks // strips, outer // 128), 1, MAX_SPLITS))
+        else:
+            splits = named("splits", clamp(self.tasks // channels, 1, MAX_TASKS))
+        partial = Buffer("partial", FLOAT64, 2 * stride * splits, "scratch")
+        extra: dict[str, Argument] = {"partial": partial, "stride": stride, "splits": splits}
+        if self.columns:
+            names = variant.summed + (() if variant.forward else ("mean",))
+            extra.update(self.job.shape._asdict())
+            yield self.job.launch(
+                "sum_columns.cpp", "sum_columns", names, extra, ((strips * splits,),), strip=STRIP
+            )
+        else:
+            yield self.sum_planes("sum", extra, named("group", maximum(channels // self.tasks, 1)), splits)
+        sums = {
+            "partial": partial,
+            "stride": stride,
+            "parts": splits,
+            "spread": spread,
+            "count": outer * inner,
+        }
+        yield self.finish(sums)
+        if variant.writes:
+            yield self.apply()

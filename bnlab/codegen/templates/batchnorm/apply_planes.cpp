@@ -1,0 +1,10 @@
+{% import "batchnorm/vectors.j2" as vectors with context %}
+// A task takes a stretch of the flat tensor.
+{{ vectors.signature() }}
+  {{ vectors.may_stream() }}
+  {{ vectors.sweep() | trim | indent(2) }}
+
+  const long long share = ceil_div(total, tasks * 64) * 64, begin = task * share, plane = begin / inner;
+  if (begin < total) sweep(begin, smaller(begin + share, total), plane % channels, (plane + 1) * inner);
+  if (stream) finish_streaming();
+}

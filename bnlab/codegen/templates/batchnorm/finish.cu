@@ -1,0 +1,15 @@
+{% import "batchnorm/passes.j2" as passes with context %}
+{% import "batchnorm/packs.j2" as packs with context %}
+// A team of blockDim.x threads adds up a channel's partial sums, always in the same order.
+{{ packs.signature(threads) }}
+  const long long team = (long long)blockIdx.x * blockDim.y + threadIdx.y, c = smaller(team, channels - 1);
+  {{ passes.fetch("count") | trim | indent(2) }}
+  Sums<double> sums = {};
+#pragma unroll 4
+  for (long long part = threadIdx.x; part < parts; part += blockDim.x)
+    sums = sums + reinterpret_cast<const Sums<double>*>(partial)[c * parts + part];
+  sums = team_sum(sums);
+  if (team < channels && threadIdx.x == 0) {
+    {{ passes.finish("reinterpret_cast<Line<Real>*>(lines)[c]") | trim | indent(4) }}
+  }
+}

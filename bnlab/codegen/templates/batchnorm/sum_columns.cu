@@ -1,0 +1,135 @@
+{% import "batchnorm/passes.j2" as passes with context %}
+{% import "batchnorm/packs.j2" as packs with context %}
+// The tensor is `rows` rows of `width` values. A thread keeps to V columns and takes up to `depth` rows.
+{% if resident %}
+// A block sums a whole strip of columns, keeps it on chip, and then writes its results.
+{% else %}
+// A block sums one of a strip's `splits` parts.
+{% endif %}
+{{ packs.signature(threads) }}
+  constexpr int V = {{ V }}, U = {{ U }};
+  extern __shared__ __align__(16) unsigned char shared[];
+  Sums<double>* const of_warp = reinterpret_cast<Sums<double>*>(shared);
+  const int threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int strip_width = blockDim.x * V, warps = threads / 32;
+{% if resident %}
+  Line<Real>* const of_column = reinterpret_cast<Line<Real>*>(of_warp + warps * strip_width);
+  Pack<T, V>* const stash = reinterpret_cast<Pack<T, V>*>(of_column + strip_width);
+{% endif %}
+
+  const long long first_column = (long long)(blockIdx.x % unsigned(strips)) * strip_width;
+  const long long split = blockIdx.x / unsigned(strips), first_row = split * depth * blockDim.y;
+  const long long column = first_column + threadIdx.x * V;
+  const int block_rows = smaller(rows - first_row, depth * blockDim.y);
+  const int steps = column < width ? (block_rows + blockDim.y - 1 - threadIdx.y) / blockDim.y : 0;
+  const long long start = (first_row + threadIdx.y) * width + column, stride = blockDim.y * width;
+  const auto offset = [&](int step) { return start + step * stride; };
+
+  // Thread j finishes the strip's column j.
+  const bool finishes = thread < strip_width && first_column + thread < width;
+  const long long c = finishes ? (first_column + thread) % channels : 0, inner = 1;
+  {{ passes.fetch() | trim | indent(2) }}
+
+  // Each column is summed about an origin that the whole block shares: {{ "its first value" if job.forward else "its mean" }}.
+  Real origin[V], pivot[V];
+  Sums<Real> run[V] = {};
+{% if job.forward %}
+  const Pack<T, V> first_values = load_pack<V>(x + (column < width ? column : 0));
+{% endif %}
+#pragma unroll
+  for (int k = 0; k < V; ++k)
+{% if job.forward %}
+    pivot[k] = origin[k] = widen(first_values.at[k]);
+{% else %}
+    pivot[k] = origin[k] = Real(widen(mean[width == channels && steps ? column + k : (column + k) % channels]));
+{% endif %}
+
+  for (int step = 0; step < steps; step += U) {
+    {{ packs.declare(job.summed) }}
+#pragma unroll
+    for (int u = 0; u < U; ++u)
+      if (step + u < steps) {
+        {{ packs.load(job.summed, "offset(step + u)") | trim | indent(8) }}
+      }
+{% if job.forward %}
+    if (step == 0) {
+      const Real share = Real(1) / (steps < U ? steps : U);
+#pragma unroll
+      for (int k = 0; k < V; ++k) {
+        pivot[k] = 0;
+#pragma unroll
+        for (int u = 0; u < U; ++u) pivot[k] += u < steps ? widen(x_[u].at[k]) * share : 0;
+      }
+    }
+{% endif %}
+#pragma unroll
+    for (int u = 0; u < U; ++u)
+      if (step + u < steps) {
+{% if packs.mask() %}
+        {{ packs.mask() | trim | indent(8) }}
+{% endif %}
+{% if job.has("dresidual") %}
+        {{ packs.store("dresidual", "dy_[u]", "offset(step + u)", none) }}
+{% endif %}
+#pragma unroll
+        for (int k = 0; k < V; ++k) {{ passes.accumulate("run[k]", packs.value % "x", "pivot[k]", packs.value % "dy") }}
+{% if resident %}
+        {{ packs.keep() | trim | indent(8) }}
+{% endif %}
+      }
+  }
+
+#pragma unroll
+  for (int k = 0; k < V; ++k) {
+    Sums<double> sums = {run[k].first, run[k].second};
+{% if job.forward %}
+    if (is_finite(run[k].second)) {
+      sums = recentre(sums, steps, pivot[k], origin[k]);
+    } else {  // The squares overflowed: go over the values again in double.
+      sums = {};
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) add_moments<double>(sums, widen(x[offset(step) + k]), origin[k]);
+    }
+{% endif %}
+    sums = warp_sum(sums, blockDim.x);
+    if (thread % 32 < blockDim.x) of_warp[thread / 32 * strip_width + threadIdx.x * V + k] = sums;
+  }
+  __syncthreads();
+
+  if (finishes) {
+    Sums<double> sums = {};
+    for (int warp = 0; warp < warps; ++warp) sums = sums + of_warp[warp * strip_width + thread];
+{% if resident %}
+    const long long count = rows;
+    {{ passes.finish("of_column[thread % V * blockDim.x + thread / V]") | trim | indent(4) }}
+{% else %}
+    // A row may hold the channels several times over, to make it a whole number of packs.
+    const long long repeat = (first_column + thread) / channels;
+{% if job.forward %}
+    sums = recentre(sums, block_rows, widen(x[first_column + thread]), shift);
+{% endif %}
+    reinterpret_cast<Sums<double>*>(partial)[(c * (width / channels) + repeat) * splits + split] = sums;
+{% endif %}
+  }
+{% if resident %}
+  __syncthreads();
+  if (steps == 0) return;
+
+  Line<Real> line[V];
+#pragma unroll
+  for (int k = 0; k < V; ++k) line[k] = of_column[k * blockDim.x + threadIdx.x];
+  for (int step = 0; step < steps; step += U) {
+    {{ packs.declare(job.reads) }}
+#pragma unroll
+    for (int u = 0; u < U; ++u)
+      if (step + u < steps) {
+        {{ packs.recall("offset(step + u)") | trim | indent(8) }}
+      }
+#pragma unroll
+    for (int u = 0; u < U; ++u)
+      if (step + u < steps) {
+        {{ packs.write(job.writes[:1], "offset(step + u)", "line[k]", false) | trim | indent(8) }}
+      }
+  }
+{% endif %}
+}

@@ -1,0 +1,139 @@
+"""From a BN function's arguments to a prepared call, which is kept for arguments like them."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bnlab.codegen.program import Program, Strategy
+from bnlab.dtypes import FLOAT64, compute_type
+from bnlab.errors import InputError
+from bnlab.functional.programs import TASKS, program
+from bnlab.functional.validate import TENSORS, channel_axis_of, check_arrays
+from bnlab.runtime import backends
+from bnlab.runtime.arrays import SIGNATURES, Description, as_array, describe
+from bnlab.runtime.call import prepare
+from bnlab.runtime.interface import Backend
+from bnlab.runtime.kinds import Dims
+
+STRATEGIES = ("resident", "split")
+MAX_PREPARED = 4096
+_OPTIONAL = ("scale", "bias", "residual", "y", "running_mean", "running_var", "mean_dscale", "mean_dbias")
+
+# task, activation, channel_axis, backend, strategy, poison
+Options = tuple[str, str | None, int, str, str | None, bool]
+
+_prepared: dict[Hashable, Callable[..., Any]] = {}
+
+
+def call(options: Options, arrays: tuple[Any, ...], tail: tuple[Any, ...]) -> Any:
+    """`arrays` are the task's arguments in order, and `tail` its reals and `out`."""
+    key: list[Hashable] = [options]
+    given = []
+    for array in arrays:
+        if array is None:
+            key.append(None)
+        else:
+            key.append(SIGNATURES[type(array)](array))
+            given.append(array)
+    try:
+        prepared = _prepared[tuple(key)]
+    except (KeyError, TypeError):
+        prepared = None
+    if prepared is None:
+        named = _named(options[0], arrays)
+        if any(new is not old for new, old in zip(named.values(), given, strict=True)):
+            return call(options, tuple(map(named.get, TASKS[options[0]][1])), tail)
+        prepared = _prepare(options, named)
+        if len(_prepared) >= MAX_PREPARED:
+            _prepared.clear()
+        _prepared[tuple(key)] = prepared
+    return prepared(*given, *tail)
+
+
+def _named(task: str, arrays: tuple[Any, ...]) -> dict[str, Any]:
+    named = {}
+    for name, value in zip(TASKS[task][1], arrays, strict=True):
+        if value is None and name not in _OPTIONAL:
+            raise InputError(f"{name} is None, but it must be an array. Only scale and bias can be left out.")
+        if value is not None:
+            named[name] = as_array(value, name)
+            if name.startswith("running_") and named[name] is not value:
+                raise InputError(f"{name} is updated in place, so it must be a NumPy, PyTorch or CuPy array.")
+    return named
+
+
+@dataclass(frozen=True)
+class _Problem:
+    backend: Backend
+    program: Program
+    sizes: dict[str, int]
+    order: Dims
+
+
+def _problem(options: Options, arrays: Mapping[str, Description]) -> _Problem:
+    task, activation, channel_axis, backend_name, _, _ = options
+    if activation not in (None, "relu"):
+        raise InputError(f"Unknown activation {activation!r}: use 'relu' or None.")
+    if activation and "dy" in arrays and "y" not in arrays:
+        raise InputError("The gradient of a fused ReLU needs the forward's output: pass y=.")
+    x = arrays["x"]
+    axis = channel_axis_of(x, channel_axis)
+    check_arrays(arrays, axis)
+
+    # Whatever order x's axes have in memory, it is (outer, channels, inner).
+    order = x.order
+    dims = [x.shape[each] for each in order]
+    if axis is None or x.shape[axis] == 1:
+        outer, channels, inner = 1, 1, math.prod(dims)
+    else:
+        at = order.index(axis)
+        outer, channels, inner = math.prod(dims[:at]), dims[at], math.prod(dims[at + 1 :])
+    if task == "train" and outer * inner == 1:
+        raise InputError(
+            f"Training needs more than one value per channel to take a variance, but x has shape {x.shape}. "
+            "Use a larger batch, or batch_norm with stored statistics."
+        )
+    backend = backends.resolve(backend_name, x.on_device)
+    dtypes = tuple((name, array.dtype) for name, array in arrays.items())
+    code = program(backend.target, task, dtypes, activation is not None, inner == 1)
+    return _Problem(backend, code, {"outer": outer, "channels": channels, "inner": inner}, order)
+
+
+def _prepare(options: Options, named: Mapping[str, Any]) -> Callable[..., Any]:
+    problem = _problem(options, {name: describe(array) for name, array in named.items()})
+    shape, per_channel = tuple(named["x"].shape), (problem.sizes["channels"],)
+    outputs = problem.program.outputs
+    return prepare(
+        problem.program,
+        problem.backend,
+        list(named.values()),
+        [shape if buffer.name in TENSORS else per_channel for buffer in outputs],
+        problem.sizes,
+        strategy=options[4],
+        poison=options[5],
+        order=problem.order,
+        in_place=outputs[0].name in TENSORS,
+        updated=[i for i, name in enumerate(named) if name.startswith("running_")],
+    )
+
+
+def explain(pass_name: str, x: Any, *, channel_axis: int = 1, backend: str = "auto") -> Strategy:
+    """The strategy that the scheduler picks for x: its `name`, `why` and `launches`. Nothing runs.
+
+    `pass_name` is "inference", "train", "backward" or "backward_eval".
+    """
+    if pass_name not in ("inference", "train", "backward", "backward_eval"):
+        raise InputError(
+            f"Unknown pass {pass_name!r}: use 'inference', 'train', 'backward' or 'backward_eval'."
+        )
+    tensor = describe(as_array(x, "x"))
+    axis = channel_axis_of(tensor, channel_axis)
+    dtype = compute_type(tensor.dtype) if pass_name == "inference" else FLOAT64
+    vector = Description(tensor.kind, (1 if axis is None else tensor.shape[axis],), dtype, (dtype.itemsize,))
+    arrays = {
+        name: tensor if name in TENSORS else vector for name in TASKS[pass_name][1] if name not in _OPTIONAL
+    }
+    problem = _problem((pass_name, None, channel_axis, backend, None, False), arrays)
+    facts = problem.backend.facts(problem.backend.workplace(tensor.kind))
+    return problem.program.steps[0].choose(problem.sizes | facts)

@@ -1,0 +1,74 @@
+"""The Program behind each BN function. Sizes are symbols, so one Program serves every shape."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from bnlab.codegen import batchnorm
+from bnlab.codegen.activations import RELU
+from bnlab.codegen.batchnorm.job import Job, Pass, Running, Shape
+from bnlab.codegen.expr import symbol
+from bnlab.codegen.program import Buffer, Program, Real, Target
+from bnlab.dtypes import FLOAT64, DType, compute_type
+from bnlab.functional.validate import TENSORS
+
+_GRADIENT = ("x", "dy", "y", "scale", "mean", "inv_std", "mean_dscale", "mean_dbias")
+# task: (the pass that does it, its arguments in order)
+TASKS: dict[str, tuple[Pass, tuple[str, ...]]] = {
+    "inference": ("inference", ("x", "scale", "bias", "mean", "var", "residual")),
+    "train": ("train", ("x", "scale", "bias", "residual", "running_mean", "running_var")),
+    "moments": ("train", ("x",)),
+    "backward": ("backward", _GRADIENT),
+    "backward+residual": ("backward", _GRADIENT),
+    "backward_eval": ("backward_eval", _GRADIENT),
+    "backward_eval+residual": ("backward_eval", _GRADIENT),
+    "gradient_sums": ("backward", ("x", "dy", "y", "mean", "inv_std")),
+}
+SIZES = OUTER, CHANNELS, INNER = symbol("outer"), symbol("channels"), symbol("inner")
+EPS, WEIGHT, LOST = Real("eps"), Real("weight"), Real("lost")
+
+
+def _results(task: str, given: Mapping[str, DType]) -> dict[str, DType]:
+    x = given["x"]
+    if task == "inference":
+        return {"y": x}
+    if task == "train":
+        return {"y": x, "mean": FLOAT64, "var": FLOAT64, "inv_std": FLOAT64}
+    if task == "moments":
+        return {"mean": FLOAT64, "var": FLOAT64}
+    if task == "gradient_sums":
+        return {"dscale": FLOAT64, "dbias": FLOAT64}
+    sums = () if "mean_dscale" in given else ("dscale", "dbias")
+    residual = {"dresidual": x} if task.endswith("+residual") else {}
+    return {"dx": x, **dict.fromkeys(sums, given.get("scale", compute_type(x))), **residual}
+
+
+@lru_cache(maxsize=512)
+def program(
+    target: Target, task: str, dtypes: tuple[tuple[str, DType], ...], relu: bool, flat: bool
+) -> Program:
+    """`dtypes` names the arguments that are given. `flat` says that inner is 1."""
+    shape = Shape(OUTER, CHANNELS, 1 if flat else INNER)
+    total = OUTER * CHANNELS * shape.inner
+    inputs, outputs = (
+        {
+            name: Buffer(name, dtype, total if name in TENSORS else CHANNELS, role, packed=name in TENSORS)  # type: ignore[arg-type]
+            for name, dtype in group
+        }
+        for group, role in ((dtypes, "input"), (_results(task, dict(dtypes)).items(), "output"))
+    )
+    reals: tuple[Real, ...] = (EPS,) if task in ("inference", "train") else ()
+    running = None
+    if "running_mean" in inputs:
+        mean, var = inputs["running_mean"], inputs["running_var"]
+        running, reals = Running(mean, var, mean, var, WEIGHT, LOST), (EPS, WEIGHT, LOST)
+    activation = RELU if relu else None
+    job = Job.of(
+        TASKS[task][0],
+        shape,
+        inputs | outputs,
+        eps=EPS if reals else None,
+        activation=activation,
+        running=running,
+    )
+    steps = (batchnorm.step(target, job),)
+    return Program(target, tuple(inputs.values()), tuple(outputs.values()), steps, SIZES, reals)

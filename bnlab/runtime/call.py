@@ -1,0 +1,189 @@
+"""Joins users' arrays to a bound program: allocation, layout, and copies between devices.
+
+Everything that follows from the arrays' signatures is decided once, in `prepare`. What is left
+for each call is written out as straight-line Python, because small calls are all overhead.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from bnlab.codegen.program import Buffer, Program
+from bnlab.errors import InputError
+from bnlab.runtime.arrays import Description, as_array, convert, describe, signature
+from bnlab.runtime.interface import Backend
+from bnlab.runtime.kinds import Dims, NumPy
+
+
+def prepare(
+    program: Program,
+    backend: Backend,
+    inputs: Sequence[Any],
+    shapes: Sequence[Dims],
+    sizes: Mapping[str, int],
+    *,
+    strategy: str | None = None,
+    poison: bool = False,
+    order: Dims | None = None,
+    in_place: bool = False,
+    updated: Sequence[int] = (),
+) -> Any:
+    """`call(*inputs, *reals, out=None)`, for any inputs with these signatures.
+
+    It returns the outputs, which have `shapes`, as arrays of the first input's kind: one array, or a
+    tuple. `out` takes the first. `call.program` holds the strategies that were picked.
+
+    Arrays of the same rank as `order` have their axes in that order in memory; the rest are row-major.
+    `in_place` promises that the first output may be the same memory as any one input of its shape.
+    `updated` lists the inputs that the program writes to. `poison` fills the outputs with NaN first.
+    """
+    plan = _Plan(program, backend, [describe(a) for a in inputs], shapes, order, in_place, updated, poison)
+    return plan.compile(sizes, strategy)
+
+
+class _Plan:
+    def __init__(
+        self,
+        program: Program,
+        backend: Backend,
+        inputs: list[Description],
+        shapes: Sequence[Dims],
+        order: Dims | None,
+        in_place: bool,
+        updated: Sequence[int],
+        poison: bool,
+    ) -> None:
+        self.program, self.backend, self.inputs, self.shapes = (
+            program,
+            backend,
+            inputs,
+            list(map(tuple, shapes)),
+        )
+        self.order, self.in_place, self.updated, self.poison = order, in_place, updated, poison
+        self.home = inputs[0].kind if inputs else NumPy()
+        self.kind = backend.workplace(self.home)
+        self.staged = [i for i, each in enumerate(inputs) if not self._usable(each)]
+        self.outs: dict[Any, Callable[..., bool]] = {}
+
+    def _order(self, shape: Dims) -> Dims:
+        return self.order if self.order and len(self.order) == len(shape) else tuple(range(len(shape)))
+
+    def _usable(self, array: Description) -> bool:
+        return array.kind == self.kind and array.is_dense(self._order(array.shape))
+
+    def _allocator(self, buffer: Buffer, shape: Dims) -> Callable[[], Any]:
+        return self.kind.allocator(shape, buffer.dtype, self._order(shape))
+
+    def _stage(self, allocate: Callable[[], Any], array: Any, spare: Any = None) -> Any:
+        """`array` where the back end can reach it, and dense; in `spare`, if it has to be rearranged."""
+        array = convert(array, self.kind)
+        if self._usable(describe(array)):
+            return array
+        target = allocate() if spare is None else spare
+        self.kind.assign(target, array)
+        return target
+
+    def _put(self, target: Any, result: Any) -> Any:
+        kind = describe(target).kind
+        kind.assign(target, convert(result, kind))
+        return target
+
+    def _can_write(self, out: Any, *arrays: Any) -> bool:
+        """Whether kernels can write straight to `out`. If not, the result is copied there."""
+        key = signature(out)
+        if key not in self.outs:
+            self.outs[key] = self._out_rule(out)
+        _require_writable(out, "out")
+        return self.outs[key](out, arrays)
+
+    def _out_rule(self, out: Any) -> Callable[..., bool]:
+        if as_array(out, "out") is not out:
+            raise InputError(f"out must be a plain NumPy, PyTorch or CuPy array, not {type(out).__name__}.")
+        have, shape, dtype = describe(out), self.shapes[0], self.program.outputs[0].dtype
+        if (have.shape, have.dtype) != (shape, dtype):
+            raise InputError(f"out is {have.dtype} {have.shape}, but the result is {dtype} {shape}.")
+        if any(n > 1 and not step for n, step in zip(shape, have.strides, strict=True)) and 0 not in shape:
+            raise InputError("out is a broadcast view, whose elements share memory: pass a real array.")
+        if not self._usable(have):
+            return lambda out, arrays: False
+        size, address = have.extent[1], self.kind.address
+        may_alias = self.in_place and not self.staged and not self.poison
+        neighbours = [
+            (i, each.kind.address, *each.extent, may_alias and (each.shape, each.dtype) == (shape, dtype))
+            for i, each in enumerate(self.inputs)
+            if each.kind.device == self.kind.device
+        ]
+
+        def apart(out: Any, arrays: tuple[Any, ...]) -> bool:
+            start = address(out)
+            for i, address_of, low, high, same in neighbours:
+                gap = start - address_of(arrays[i])
+                if low - size < gap < high and not (same and gap == 0):
+                    return False
+            return True
+
+        return apart
+
+    def compile(self, sizes: Mapping[str, int], strategy: str | None) -> Any:
+        program, kind = self.program, self.kind
+        bound = self.backend.bind(program, {**sizes, **self.backend.facts(kind)}, kind, strategy)
+        names: dict[str, Any] = {"run": bound.run, "fail": bound.fail, "assign": kind.assign, "nan": math.nan}
+        names.update(can_write=self._can_write, put=self._put, home=partial(convert, kind=self.home))
+        names["written"] = kind.written
+        ins = [f"a{i}" for i in range(len(self.inputs))]
+        outs = [f"o{i}" for i in range(len(self.shapes))]
+        reals = [f"r{i}" for i in range(len(program.reals))]
+        for name, buffer, shape in zip(
+            ins + outs,
+            program.inputs + program.outputs,
+            [a.shape for a in self.inputs] + self.shapes,
+            strict=True,
+        ):
+            names[f"pointer_{name}"] = self.backend.pointer(kind, self._order(shape))
+            names[f"new_{name}"] = self._allocator(buffer, shape)
+            names[f"stage_{name}"] = partial(self._stage, names[f"new_{name}"])
+
+        names["writable"] = _require_writable
+        body = [
+            f"writable(a{i}, {program.inputs[i].name!r})"
+            for i in self.updated
+            if type(self.inputs[i].kind) is NumPy
+        ]
+        body += [f"o0 = out if out is not None and can_write({', '.join(['out', *ins])}) else new_o0()"]
+        body += [f"{name} = new_{name}()" for name in outs[1:]]
+        if self.poison:
+            floats = (
+                name for name, b in zip(outs, program.outputs, strict=True) if b.dtype.kind not in "biu"
+            )
+            body += [f"assign({name}, nan)" for name in floats]
+        # The first output's memory can hold one rearranged input, so that no other copy is made.
+        first = self.shapes[0], program.outputs[0].dtype
+        fits = [
+            i for i in self.staged if self.in_place and (self.inputs[i].shape, self.inputs[i].dtype) == first
+        ]
+        body += [f"s{i} = stage_a{i}(a{i}{', o0' * (i in fits[:1])})" for i in self.staged]
+        used = [f"s{i}" if i in self.staged else name for i, name in enumerate(ins)] + outs
+        pointers = [f"pointer_{name}({value})" for name, value in zip(ins + outs, used, strict=True)]
+        body.append(f"if status := run({', '.join(pointers + reals)}): fail(status)")
+        body += [f"put(a{i}, s{i})" if i in self.staged else f"written(a{i})" for i in self.updated]
+        results = outs if kind == self.home else [f"home({name})" for name in outs]
+        body.append(f"if out is None: return {', '.join(results)}")
+        body.append("written(out) if o0 is out else put(out, o0)")
+        body.append(f"return {', '.join(['out', *results[1:]])}")
+        exec(_code(f"def call({', '.join([*ins, *reals, 'out=None'])}):\n    " + "\n    ".join(body)), names)
+        call = names.pop("call")
+        call.program = bound.program
+        return call
+
+
+def _require_writable(array: Any, name: str) -> None:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise InputError(f"{name} is read-only: pass an array that can be written.")
+
+
+@lru_cache(maxsize=256)
+def _code(text: str) -> Any:
+    return compile(text, "<bnlab call>", "exec")

@@ -1,0 +1,99 @@
+"""The cpu back end: generated C++, and one native call for a whole program."""
+
+import threading
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import cffi
+import numpy as np
+
+from bnlab.codegen import render
+from bnlab.codegen.program import Program, Target
+from bnlab.runtime import cxx, threads
+from bnlab.runtime.interface import Bound
+from bnlab.runtime.kinds import Dims, Kind, NumPy, Torch
+from bnlab.runtime.products import multiply
+
+FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi")
+_USUAL_CACHE_BYTES = 16 << 20
+
+_ffi = cffi.FFI()
+_ffi.cdef("void run(void);")
+_BYTES = _ffi.typeof("char[]")
+# from_buffer without its Python wrapper, which costs as much as the call itself.
+_from_buffer = partial(_ffi._backend.from_buffer, _BYTES)  # type: ignore[attr-defined]
+_libraries: WeakKeyDictionary[Program, Any] = WeakKeyDictionary()
+_interrupted = threading.local()
+
+
+class Cpu:
+    name = "cpu"
+    target: Target = "cpp"
+
+    def workplace(self, kind: Kind) -> Kind:
+        return kind if kind.device is None else NumPy()
+
+    def facts(self, kind: Kind) -> dict[str, int]:
+        return {"cache_bytes": _cache_bytes()}
+
+    def pointer(self, kind: Kind, order: Dims) -> Callable[[Any], Any]:
+        if isinstance(kind, Torch):
+            return kind.address
+        return _from_buffer if order == tuple(sorted(order)) else lambda a: _from_buffer(a.transpose(order))
+
+    def bind(self, program: Program, symbols: Mapping[str, int], kind: Kind, strategy: str | None) -> Bound:
+        program = program.decided(symbols, strategy)
+        if program not in _libraries:
+            library = _ffi.dlopen(str(cxx.build_library(render.source(program), FLAGS)))
+            constants = [np.ascontiguousarray(buffer.data, buffer.dtype) for buffer in program.constants]
+            _libraries[program] = library, constants
+        library, constants = _libraries[program]
+        for_torch = isinstance(kind, Torch)
+        # The fields of struct Bound, in templates/host.cpp.
+        fields = [
+            threads.parallel_for(for_torch),
+            int(_ffi.cast("long long", _product())),
+            symbols["cache_bytes"],
+        ]
+        fields += [symbols[size.name] for size in program.sizes] + [each.ctypes.data for each in constants]
+        pointers = ["long long" if for_torch else "char*"] * len(program.inputs + program.outputs)
+        c_type = f"int(*)({', '.join(['long long*', *pointers, *['double'] * len(program.reals)])})"
+        return Bound(program, partial(_ffi.cast(c_type, library.run), _ffi.new("long long[]", fields)), _fail)
+
+
+def backend() -> Cpu:
+    cxx.compiler()
+    return Cpu()
+
+
+def _fail(status: int) -> None:
+    raise MemoryError("No memory is left for intermediate values.") if status == 1 else _interrupted.error
+
+
+@cache
+def _product() -> Any:
+    def product(size: int, a: Any, b: Any, out: Any, m: int, k: int, n: int, *transposed: int) -> int:
+        flat = [
+            np.frombuffer(_ffi.buffer(pointer, count * size), f"f{size}")
+            for pointer, count in ((a, m * k), (b, k * n), (out, m * n))
+        ]
+        with np.errstate(all="ignore"):
+            multiply(np.matmul, *flat, m, k, n, *transposed)  # type: ignore[call-arg]
+        return 0
+
+    def remember(_: Any, error: BaseException, __: Any) -> None:
+        _interrupted.error = error
+
+    c_type = "int(int, void*, void*, void*, long long, long long, long long, int, int)"
+    return _ffi.callback(c_type, product, error=1, onerror=remember)
+
+
+@cache
+def _cache_bytes() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max(
+        (int(size.read_text().strip().rstrip("K")) << 10 for size in sizes), default=_USUAL_CACHE_BYTES
+    )

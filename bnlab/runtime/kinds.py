@@ -1,0 +1,167 @@
+"""NumPy, PyTorch and CuPy behind one interface: the few things that a runtime does with an array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from bnlab.dtypes import BFLOAT16, DType
+from bnlab.errors import InputError
+from bnlab.optional import require
+from bnlab.runtime import memory
+
+Dims = tuple[int, ...]
+
+
+def dense_strides(shape: Dims, order: Dims) -> Dims:
+    """Strides in elements, where `order` lists the axes from slowest to fastest."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True)
+class NumPy:
+    device: int | None = None  # the GPU's number
+
+    def dtype(self, array: Any) -> DType:
+        return array.dtype
+
+    def byte_strides(self, array: Any) -> Dims:
+        return array.strides
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data
+
+    def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
+        strides = tuple(step * dtype.itemsize for step in dense_strides(shape, order))
+        if (size := math.prod(shape) * dtype.itemsize) >= memory.SMALLEST:
+            return lambda: np.ndarray(shape, dtype, memory.take(size), 0, strides)
+        if order == tuple(sorted(order)):
+            return partial(np.empty, shape, dtype)
+        return partial(np.ndarray, shape, dtype, None, 0, strides)
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def written(self, array: Any) -> None:
+        """Tell the array's library that a kernel changed it in place."""
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        return array
+
+    def stream(self) -> Callable[[], int]:
+        """A function that gives the handle of the library's current CUDA stream."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class CuPy(NumPy):
+    address = staticmethod(attrgetter("data.ptr"))
+
+    def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
+        cupy = require("cupy", "A GPU array")
+        strides = tuple(step * dtype.itemsize for step in dense_strides(shape, order))
+
+        def allocate() -> Any:
+            with cupy.cuda.Device(self.device):
+                return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
+
+        return allocate
+
+    def assign(self, target: Any, source: Any) -> None:
+        # As integers, because CuPy's own kernels know bfloat16 only in some builds.
+        if isinstance(source, float):
+            source = self.from_numpy(np.array([source], target.dtype))
+        bits = f"u{target.itemsize}"
+        with target.device:
+            target.view(bits)[...] = source.view(bits).reshape(source.shape if target.ndim else ())
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array.view(_portable(array.dtype)).get().view(array.dtype)
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        cupy = require("cupy", "A GPU array")
+        with cupy.cuda.Device(self.device):
+            return cupy.asarray(array.view(_portable(array.dtype)), blocking=True).view(array.dtype)
+
+    def stream(self) -> Callable[[], int]:
+        current = require("cupy", "A GPU array").cuda.get_current_stream
+        return lambda: current(self.device).ptr
+
+
+@dataclass(frozen=True)
+class Torch(NumPy):
+    @property
+    def _torch(self) -> Any:
+        return require("torch", "A tensor")
+
+    @property
+    def _device(self) -> Any:
+        return self._torch.device("cpu") if self.device is None else self._torch.device("cuda", self.device)
+
+    def dtype(self, array: Any) -> DType:
+        try:
+            return np.dtype(str(array.dtype).removeprefix("torch."))
+        except TypeError:
+            raise InputError(
+                f"bnlab can't read tensors of dtype {array.dtype}: convert to float32."
+            ) from None
+
+    def byte_strides(self, array: Any) -> Dims:
+        return tuple(step * array.element_size() for step in array.stride())
+
+    @property
+    def address(self) -> Callable[[Any], int]:  # type: ignore[override]
+        return self._torch.Tensor.data_ptr
+
+    def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
+        torch, strides, size = self._torch, dense_strides(shape, order), math.prod(shape) * dtype.itemsize
+        native = getattr(torch, dtype.name)
+        if self.device is None and size >= 4 * memory.SMALLEST:
+            # Not a view, which autograd would not let the next layer change in place.
+            return lambda: torch.frombuffer(memory.take(size), dtype=native).as_strided_(shape, strides)
+        return partial(torch.empty_strided, shape, strides, dtype=native, device=self._device)
+
+    def assign(self, target: Any, source: Any) -> None:
+        if isinstance(source, float):
+            target.detach().fill_(source)
+        else:
+            target.detach().copy_(source.detach())
+
+    def written(self, array: Any) -> None:
+        self._torch.autograd.graph.increment_version(array)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        dtype = self.dtype(array)
+        array = array.detach().resolve_neg().view(getattr(self._torch, _portable(dtype).name))
+        return array.numpy(force=True).view(dtype)
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        if not array.flags.writeable or any(step < 0 or step % array.itemsize for step in array.strides):
+            array = array.copy()
+        tensor = self._torch.from_numpy(array.view(_portable(array.dtype)))
+        return tensor.view(getattr(self._torch, array.dtype.name)).to(self._device)
+
+    def stream(self) -> Callable[[], int]:
+        # What PyTorch's own compiler calls: torch.cuda.current_stream() costs as much as a launch.
+        return partial(self._torch._C._cuda_getCurrentRawStream, self.device)
+
+
+Kind = NumPy
+
+
+def _portable(dtype: DType) -> DType:
+    """A dtype of the same size that every library can exchange."""
+    return np.dtype(np.int16) if dtype == BFLOAT16 else dtype

@@ -1,0 +1,44 @@
+"""Compiles CUDA text with NVRTC, which needs no GPU.
+
+CuPy could do this, but it always flushes subnormal numbers to zero.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from bnlab.errors import BackendError, CompileError
+from bnlab.optional import require
+from bnlab.runtime.cache import cached
+
+_PACKAGE = "'cuda-core[cu13]' (or cu12, to match the driver)"
+
+
+@cache
+def version() -> str:
+    nvrtc = require("cuda.bindings.nvrtc", "Compiling CUDA", _PACKAGE)
+    try:
+        return "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
+    except RuntimeError as error:
+        raise BackendError(f"NVRTC was not found. Install it: pip install {_PACKAGE}") from error
+
+
+def build(source: str, arch: str, output: str = "cubin", logs: Any = None, **options: Any) -> Any:
+    """A cuda.core ObjectCode, uncached. `options` are those of cuda.core.ProgramOptions."""
+    version()
+    core = require("cuda.core", "Compiling CUDA", _PACKAGE)
+    headers = require("cuda.pathfinder", "Compiling CUDA", _PACKAGE).find_nvidia_header_directory("cudart")
+    if headers is None and "#include <cuda_" in source:
+        raise BackendError("CUDA's headers were not found. Install them: pip install 'cuda-toolkit[cudart]'")
+    settings = core.ProgramOptions(arch=arch, std="c++17", include_path=headers, **options)
+    try:
+        return core.Program(source, "c++", settings).compile(output, logs=logs)
+    except Exception as error:  # cuda.core's error classes are private
+        raise CompileError(f"NVRTC rejected the source:\n{error}") from None
+
+
+def compile_cubin(source: str, arch: str = "sm_90") -> Path:
+    """Cached machine code for one architecture."""
+    return cached(
+        (source, arch, version()), ".cubin", lambda path: path.write_bytes(build(source, arch).code)
+    )

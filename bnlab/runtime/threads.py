@@ -1,0 +1,60 @@
+"""The threads of the cpu back end. The pool itself is pool.cpp."""
+
+import ctypes
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+from bnlab.errors import InputError
+from bnlab.runtime.cxx import build_library
+
+MAX_THREADS = 256
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
+
+_chosen: int | None = None
+
+
+def get_num_threads() -> int:
+    """What set_num_threads set; else BNLAB_NUM_THREADS, OMP_NUM_THREADS, or the cores that we may use."""
+    if _chosen is not None:
+        return _chosen
+    for variable in ("BNLAB_NUM_THREADS", "OMP_NUM_THREADS"):
+        if (text := os.environ.get(variable, "").strip()).isdecimal() and int(text):
+            return min(int(text), MAX_THREADS)
+    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, MAX_THREADS)
+
+
+def set_num_threads(count: int) -> None:
+    """Set the most threads that the cpu back end uses. Results don't depend on it."""
+    global _chosen
+    if not hasattr(count, "__index__") or not 1 <= count <= MAX_THREADS:
+        raise InputError(f"The thread count must be a whole number from 1 to {MAX_THREADS}, not {count!r}.")
+    _chosen = int(count)
+    if _pool.cache_info().currsize:
+        _pool().set_threads(_chosen)
+
+
+@cache
+def _pool() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(build_library(Path(__file__).with_name("pool.cpp").read_text())))
+    library.set_threads(get_num_threads())
+    return library
+
+
+@cache
+def parallel_for(for_torch: bool) -> int:
+    """The address of the function that shares tasks among threads."""
+    function = _pool().parallel_for
+    if for_torch and sys.platform == "linux" and not _forked():
+        torch = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+        if hasattr(torch, "GOMP_parallel"):
+            _pool().set_openmp(torch.GOMP_parallel, torch.omp_get_thread_num)
+            function = _pool().parallel_for_openmp
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _forked() -> bool:
+    """OpenMP hangs in a child of fork. The pool sees forks itself, but only once it is loaded."""
+    flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
