@@ -77,9 +77,8 @@ def compare(
     return Comparison(outputs, causes, "; ".join(rules))
 
 
-def difference_blocks(outputs: Sequence[Difference]) -> Iterator[Block]:
-    """A table of the outputs, and an error map of the first that is wrong."""
-    yield Table(
+def difference_table(outputs: Sequence[Difference]) -> Table:
+    return Table(
         [
             "array",
             "shape",
@@ -100,6 +99,11 @@ def difference_blocks(outputs: Sequence[Difference]) -> Iterator[Block]:
             for d in outputs
         ],
     )
+
+
+def difference_blocks(outputs: Sequence[Difference]) -> Iterator[Block]:
+    """A table of the outputs, and an error map of the first that is wrong."""
+    yield difference_table(outputs)
     for d in [d for d in outputs if d.wrong][:1]:
         yield ErrorMap(f"Errors in {d.name}, one row for each channel:", "plain", *d.error_map())
 

@@ -8,6 +8,7 @@ from bnlab.verify.difference import Array, Mask
 
 # A quiet NaN that no arithmetic makes. Outputs are filled with it before a run.
 _POISON = {2: 0x7FD5, 4: 0x7FD57FD5, 8: 0x7FFD7FD57FD57FD5}
+UNWRITTEN = "never written (left unwritten, or read uninitialised)"
 
 
 def poisoned(shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -24,7 +25,7 @@ def filling(actual: Array, wrong: Mask) -> str | None:
     """Words for wrong values that were not computed at all."""
     values = actual[wrong]
     if is_poison(values).mean() > 0.9:
-        return "never written (or read before it is written)"
+        return UNWRITTEN
     values = values.astype(np.float64)
     if np.isnan(values).all():
         return "NaN"

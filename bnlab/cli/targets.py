@@ -1,0 +1,88 @@
+"""Turns the target of `bnlab check` into a function, a kernel, a C function or an ONNX back end."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from bnlab.errors import InputError
+from bnlab.verify.adapters import CFunction
+from bnlab.verify.files import SUFFIXES
+
+_REFUSED = (".pkl", ".pickle", ".pt", ".pth")  # the reader says why
+
+
+def is_saved(target: str) -> bool:
+    return Path(target).is_dir() or Path(target).suffix.lower() in SUFFIXES + _REFUSED
+
+
+def load_target(target: str) -> tuple[Any, dict[str, Any]]:
+    """The thing, and the options of `check` that its file sets."""
+    where, _, name = (
+        (target, "", "") if Path(target).is_file() else re.split(r"(?<!:)(:)(?!:)|$", target, maxsplit=1)
+    )
+    path = Path(where)
+    is_library = bool({".so", ".dylib"} & set(path.suffixes))
+    if not path.is_file():
+        if (
+            is_library
+            or path.suffix in (".py", ".cu", ".c", ".cpp")
+            or not re.fullmatch(r"\w+(\.\w+)*", where)
+        ):
+            raise InputError(f"There is no file {where}. Check the path, or write one with --starter.")
+        return _python(where, name), {}
+    if path.suffix == ".cu":
+        return _kernel(path, name)
+    if path.suffix == ".py":
+        return _python(path, name or "batch_norm"), {}
+    if is_library:
+        return CFunction(path, name or "batch_norm"), {}
+    remedy = (
+        "Build it with cc -shared -fPIC, and give library.so:function."
+        if path.suffix in (".c", ".cpp")
+        else (
+            "For a model, use bnlab audit."
+            if path.suffix == ".onnx"
+            else "Give a .py, .cu or .so file, or saved arrays."
+        )
+    )
+    raise InputError(f"Can't check {path}. {remedy}")
+
+
+def _python(where: Path | str, name: str) -> Any:
+    try:
+        if isinstance(where, str):
+            module = importlib.import_module(where)
+        else:
+            sys.path.insert(0, str(where.absolute().parent))  # as when it is run as a script
+            spec = importlib.util.spec_from_file_location("bnlab_checked", where)
+            assert spec is not None
+            assert spec.loader is not None
+            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Importing {where} failed: {type(error).__name__}: {error}") from error
+    try:
+        return reduce(getattr, filter(None, name.split(".")), module)
+    except AttributeError as error:
+        names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(
+            f"{where} has no {name!r}. Write {where}:NAME, with one of: {', '.join(names)}."
+        ) from error
+
+
+def _kernel(path: Path, name: str) -> tuple[Any, dict[str, Any]]:
+    from bnlab.kernel import Kernel
+
+    source = path.read_text(encoding="utf-8-sig", errors="replace")
+    code = re.sub(r"//.*|/\*[\s\S]*?\*/|__launch_bounds__\s*\([^)]*\)", " ", source)
+    names = [name] if name else re.findall(r"__global__[^(;{]*?(\w+)\s*\(", code)
+    if len(set(names)) != 1:
+        raise InputError(
+            f"{path} has {len(names)} __global__ kernels ({', '.join(names)}). Write {path}:NAME."
+        )
+    rule = re.search(r"//\s*bnlab launch:(.*)", source)
+    return Kernel(source, names[0]), {"launch": rule[1].strip()} if rule else {}

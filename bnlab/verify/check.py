@@ -1,0 +1,131 @@
+"""`bnlab.check`: run anyone's BatchNorm through the conformance suite, and say why it fails."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm
+
+from bnlab.errors import InputError
+from bnlab.verify import conventions, tally
+from bnlab.verify.adapters import adapt
+from bnlab.verify.cases import Case
+from bnlab.verify.diagnosis import Diagnosis
+from bnlab.verify.lab import Lab
+from bnlab.verify.modes import CONVENTIONS, MODES, one_of
+from bnlab.verify.report import CheckReport, Group
+from bnlab.verify.subject import Subject
+from bnlab.verify.suite import RANKS, Entry, suite
+
+
+def check(
+    fn: Any,
+    *,
+    mode: str = "inference",
+    arrays: str = "numpy",
+    dtypes: Any = None,
+    layouts: Any = ("contiguous",),
+    ranks: Any = RANKS,
+    budget: int | None = None,
+    mixed: bool | None = None,
+    optional_affine: bool = False,
+    convention: str | None = None,
+    deterministic: bool = True,
+    strict: bool = False,
+    skip: Sequence[str] = (),
+    cases: Sequence[Case] | None = None,
+    seed: int = 0,
+    launch: Callable[..., Any] | str | None = None,
+    backend: str | None = None,
+    opset: int | None = None,
+    progress: bool = True,
+) -> CheckReport:
+    """Check a function, a `bnlab.Kernel` with its `launch` rule, or an `onnx.backend`.
+
+    | mode                    | fn is called as                                | and returns              |
+    | inference               | fn(x, scale, bias, mean, var, eps=)            | y                        |
+    | train                   | fn(x, scale, bias, eps=)                       | y[, mean, var, inv_std]  |
+    | backward, backward_eval | fn(dy, x, scale, mean, inv_std)                | dx, dscale, dbias        |
+    | running                 | fn(x, running_mean, running_var, momentum=)    | the new mean and var     |
+
+    By default it gets contiguous, channels-first float32 NumPy arrays. docs/check.md lists the options.
+    """
+    if cases is not None:
+        if not cases or not all(isinstance(case, Case) and case.mode == cases[0].mode for case in cases):
+            raise InputError("cases must be a list of one or more Case objects, all of one mode.")
+        mode = cases[0].mode
+    one_of(mode, MODES, "mode")
+    if convention is not None:
+        convention = one_of(str(convention).lower(), CONVENTIONS, "convention")
+    target = adapt(fn, mode, arrays=arrays, launch=launch, backend=backend, opset=opset)
+    if cases is None:
+        budget = target.budget if budget is None else budget
+        entries = suite(
+            mode,
+            dtypes=target.dtypes if dtypes is None else dtypes,
+            layouts=layouts,
+            ranks=ranks,
+            budget=budget,
+            mixed=target.mixed if mixed is None else mixed,
+            optional_affine=optional_affine,
+            seed=seed,
+        )
+        entries = target.adjust(_without(entries, [skip] if isinstance(skip, str) else skip))
+    else:
+        entries, budget = [Entry("given", case) for case in cases], max(case.size for case in cases)
+    for layout in {entry.case.layout for entry in entries}:
+        one_of(layout, target.layouts, f"layout for {target.kind}")
+    entries = [replace(entry, required=True) for entry in entries] if strict else entries
+    report = CheckReport(target.name, mode, target.backend, arguments=target.arguments)
+    with closing(target):
+        lab = Lab(Subject(target, mode), repeat=deterministic and target.repeat)
+        conventions.settle_third(lab, entries[0].case)
+        if mode == "running":
+            entries = _settle(
+                lab, entries, convention or (cases[0].convention if cases else target.convention), report
+            )
+        _examine(lab, entries, budget, report, progress)
+    return report
+
+
+def _settle(lab: Lab, entries: list[Entry], wanted: str | None, report: CheckReport) -> list[Entry]:
+    report.convention, objection = conventions.settle_running(lab, entries[0].case, wanted)
+    if objection:
+        report.findings.append(objection)
+        report.groups.append(Group("convention", cases=1, failed=1))
+    return [replace(entry, case=entry.case.but(convention=report.convention)) for entry in entries]
+
+
+def _examine(lab: Lab, entries: list[Entry], budget: int, report: CheckReport, progress: bool) -> None:
+    failures = []
+    weights = [entry.case.size + 20_000 for entry in entries]
+    with tqdm(total=sum(weights), disable=not progress, file=sys.stderr, leave=False, bar_format=_BAR) as bar:
+        for number, (entry, weight) in enumerate(zip(entries, weights, strict=True)):
+            if lab.exhausted and failures:
+                report.note(
+                    f"the last {len(entries) - number} cases were not run: failures were taking too long"
+                )
+                break
+            bar.set_description_str(f"bnlab.check: {entry.group}", refresh=False)
+            trial = lab.run(entry.case)
+            tally.record(report, entry, trial)
+            if trial.symptoms and entry.required:
+                failures.append(entry.case)
+            bar.update(weight)
+        if failures:
+            bar.set_description_str("bnlab.check: looking for the cause")
+            ranks = sorted({len(entry.case.shape) for entry in entries})
+            report.findings += Diagnosis(lab, entries[0].case, ranks, budget).findings(failures)
+    tally.conclude(report, budget, lab.trials)
+
+
+_BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}"
+
+
+def _without(entries: list[Entry], skip: Sequence[str]) -> list[Entry]:
+    groups = list(dict.fromkeys(entry.group for entry in entries if entry.group != "ranks"))
+    for name in skip:
+        one_of(name, groups, "group to skip")
+    return [entry for entry in entries if entry.group not in skip]

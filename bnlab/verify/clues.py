@@ -1,0 +1,120 @@
+"""What can be said of wrong values when no formula reproduces them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bnlab.verify import traits
+from bnlab.verify.difference import Difference, by_channel
+from bnlab.verify.evidence import Evidence
+from bnlab.verify.regions import locate
+from bnlab.verify.search import search
+
+CANCELLATION = (
+    "the variance is lost to cancellation when the mean is large beside the spread, as with the one-pass "
+    "formula E[x^2] - E[x]^2: subtract the mean first, or use Welford's method"
+)
+UNKNOWN = "bnlab can't tell why: no known or fitted formula matches"
+
+
+def wrong_in(evidence: Evidence, name: str) -> Difference | None:
+    return next((d for d in evidence.wrong if d.name == name), None)
+
+
+def filling(samples: Sequence[Evidence], name: str) -> str | None:
+    """Words for the wrong values, if they were not computed at all."""
+    found = [traits.filling(s.outputs[name], d.mask) for s in samples if (d := wrong_in(s, name))]
+    # Poison may not reach every allocation, but it never appears by chance.
+    if any(words == traits.UNWRITTEN for words in found):
+        return traits.UNWRITTEN
+    return found[0] if len(set(found)) == 1 else None
+
+
+def place(samples: Sequence[Evidence], name: str, right: Sequence[tuple[int, ...]] = ()) -> str | None:
+    """Where the wrong elements lie, and what is done there if that is a known mistake."""
+    samples = [sample for sample in samples if wrong_in(sample, name)]
+    masks = [d.mask for sample in samples if (d := wrong_in(sample, name))]
+    region = locate(masks, right) or locate(masks)
+    if region is None:
+        return None
+    if filling(samples, name) is None:
+        parts = [
+            s.wrong_part() for s, m in zip(samples, masks, strict=True) if m.sum() > 3 and m.size < 1 << 12
+        ]
+        if parts and (match := search(parts[:1], parts, deep=False)) and match.explained == len(parts):
+            return f"only {region.text}, where {match.faults[0].text}"
+    return f"only {region.text}"
+
+
+def relation(sample: Evidence, name: str) -> str | None:
+    difference = wrong_in(sample, name)
+    assert difference is not None
+    found = traits.relations(
+        sample.outputs[name], sample.expected[name], difference.mask, sample.allowed[name]
+    )
+    return next((f"{name} {words}" for words in found), None)
+
+
+def precision(samples: Sequence[Evidence], name: str) -> str | None:
+    """Errors that are small everywhere, and scattered like rounding."""
+    with np.errstate(all="ignore"):
+        errors = [
+            np.abs(s.outputs[name] - s.expected[name]).max() / np.abs(s.expected[name]).max() for s in samples
+        ]
+    typical = float(np.median(errors))
+    if not 0 < typical < 2**-6:
+        return None
+    bits = round(-np.log2(typical))
+    like = (
+        "bfloat16" if bits < 10 else "float16 or TF32" if bits < 14 else "float32" if 21 < bits < 27 else None
+    )
+    step = f"low precision ({like})" if like else "low precision"
+    return (
+        f"{name} is right to only about {bits} bits (relative error {typical:.1g}), more than rounding explains: "
+        f"bnlab can't tell the step, so look for {step} or an approximate rsqrt"
+    )
+
+
+def linearity(sample: Evidence) -> str | None:
+    """A forward pass is a straight line in each channel. Is it still, and which part of it is off?"""
+    if "y" not in sample.outputs or not np.isfinite(sample.outputs["y"].astype(np.float64)).all():
+        return None
+    arrays = (sample.inputs["x"], sample.outputs["y"], sample.expected["y"], sample.allowed["y"])
+    x, y, expected, allowed = (by_channel(np.asarray(a, np.float64)) for a in arrays)
+    x = x - x.mean(axis=1, keepdims=True)
+    if x.shape[1] < 3 or not x.any(axis=1).all() or not wrong_in(sample, "y"):
+        return None
+    error, slack = y - expected, 2 * allowed.max(axis=1, keepdims=True)
+    shift = error.mean(axis=1, keepdims=True)
+    tilt = x * (error * x).sum(axis=1, keepdims=True) / (x * x).sum(axis=1, keepdims=True)
+    if (np.abs(error - shift - tilt) > slack).any():
+        return "y is not a straight line in x within a channel, so look at indexing or a nonlinear step"
+    if (np.abs(tilt) <= slack).all():
+        return "each channel's slope is right but its offset is wrong, so look at the mean and the bias"
+    return "each channel's slope is wrong, so look at the scale, the variance and eps"
+
+
+def verdicts(sample: Evidence) -> str | None:
+    right = [d.name for d in sample.differences if d.ok]
+    return f"{' and '.join(right)} {'is' if len(right) == 1 else 'are'} right" if right else None
+
+
+def describe(
+    samples: Sequence[Evidence], when: str = "", right: Sequence[tuple[int, ...]] = ()
+) -> tuple[str, bool]:
+    """A sentence on the first wrong output, and whether it holds a pattern. `when` says which cases fail."""
+    first = samples[0]
+    name = first.wrong[0].name
+    samples = [sample for sample in samples if wrong_in(sample, name)]
+    how, where = filling(samples, name), place(samples, name, right)
+    head = f"{name} is {how or 'wrong'}{when}"
+    if where:
+        return (f"{head}: {where}" if when else f"{head} in {where}"), True
+    if not how and (related := relation(first, name)):
+        return (f"{head}: {related}" if when else related), True
+    if not how and (inexact := precision(samples, name)):
+        return (f"{head}: {inexact}" if when else inexact), bool(when)
+    if when or how == traits.UNWRITTEN:
+        return head, True
+    hints = [hint for hint in (linearity(first), verdicts(first)) if hint]
+    return "; ".join([f"{head}, and {UNKNOWN}", *hints]), False

@@ -1,0 +1,62 @@
+"""Finds which of several right conventions a function follows, before it is judged by that one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bnlab.verify.cases import Case
+from bnlab.verify.diagnosis import Finding
+from bnlab.verify.evidence import Evidence
+from bnlab.verify.lab import Lab
+from bnlab.verify.modes import CONVENTIONS, describe_convention
+from bnlab.verify.search import search
+
+
+def settle_third(lab: Lab, probe: Case) -> None:
+    """Three training results end with the variance, or as PyTorch's do, with inv_std."""
+    if probe.mode == "train" and (evidence := _probe(lab, probe)) and len(evidence.outputs) == 3:
+        third = evidence.outputs.get("var", np.nan)
+        lab.subject.third = min(
+            ("var", "inv_std"), key=lambda name: np.abs(third - evidence.expected[name]).sum()
+        )
+
+
+def settle_running(lab: Lab, probe: Case, wanted: str | None) -> tuple[str, Finding | None]:
+    """The convention to judge by, and an objection if it is not the one wanted, or is nobody's."""
+    evidence = _probe(lab, probe)
+    found = nearest(evidence) if evidence else None
+    if evidence is None or found is None or (wanted and replace(evidence, convention=found).wrong):
+        return wanted or "pytorch", None
+    objection = objection_to(found, wanted)
+    return found, (objection and Finding([objection], probe.but(convention=wanted or "onnx"))) or None
+
+
+def objection_to(found: str, wanted: str | None) -> str | None:
+    if wanted not in (None, found):
+        assert wanted is not None
+        return f"it follows {describe_convention(found)}, not {describe_convention(wanted)}"
+    if found == "mixed" and wanted is None:
+        return (
+            "it mixes conventions: momentum weighs the old value, as in ONNX, but the variance divides by n - 1, "
+            "as in PyTorch (convention='mixed' accepts that)"
+        )
+    return None
+
+
+def nearest(evidence: Evidence) -> str:
+    """The convention that the outputs follow, or follow but for one fault, or else come closest to."""
+    views = [replace(evidence, convention=name) for name in CONVENTIONS]
+    views.sort(key=lambda view: (len(view.wrong), sum(d.max_error for d in view.wrong)))
+    if views[0].wrong:
+        for view in sorted(views, key=lambda view: (len(view.wrong), view.convention == "mixed")):
+            if (match := search([view], [view], deep=False)) and "1 - momentum is used" not in match.faults[
+                0
+            ].text:
+                return view.convention
+    return views[0].convention
+
+
+def _probe(lab: Lab, case: Case) -> Evidence | None:
+    evidence = lab.run(case).evidence
+    lab.trials.clear()
+    return evidence

@@ -1,0 +1,148 @@
+"""Finds the simplest condition that separates failing cases from passing ones, such as "N > 1024"."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnlab.verify import data
+from bnlab.verify.cases import Case
+from bnlab.verify.layouts import LAYOUTS
+
+Test = Callable[[Case], bool]
+
+_SIZES: dict[str, Callable[[Case], int]] = {
+    "N": lambda c: c.shape[0],
+    "C": lambda c: c.shape[1],
+    "H*W": lambda c: math.prod(c.shape[2:]),
+    "N*H*W": lambda c: c.count,
+    "N*C*H*W": lambda c: c.size,
+    "N*C": lambda c: math.prod(c.shape[:2]),
+    "C*H*W": lambda c: math.prod(c.shape[1:]),
+    "W": lambda c: c.shape[-1] if len(c.shape) > 2 else 1,
+    "H": lambda c: c.shape[-2] if len(c.shape) > 3 else 1,
+}
+_MEANINGS = {
+    "N": "the batch size",
+    "C": "the number of channels",
+    "H*W": "the spatial size",
+    "N*H*W": "the count of values in a channel",
+    "N*C*H*W": "the total number of elements",
+}
+
+
+@dataclass(frozen=True)
+class Domain:
+    """`only`: no case outside it failed. `exact`: no case inside it passed."""
+
+    text: str
+    holds: Test
+    only: bool = False
+    exact: bool = False
+
+    def __str__(self) -> str:
+        return f"{'only ' * self.only}for {self.text}"
+
+
+def find_domain(example: Case, failing: Sequence[Case], passing: Sequence[Case]) -> Domain | None:
+    """A condition, or two, that holds for the example, for most failures and for few passes."""
+    if not passing:
+        return None
+    rules = [Domain(text, test) for text, test in _conditions(example, failing, passing) if test(example)]
+    covers = np.array([[rule.holds(case) for case in (*failing, *passing)] for rule in rules])
+    weights = np.r_[np.ones(len(failing)), np.full(len(passing), -1.5)]
+    singles = [(i,) for i in range(len(rules))]
+    choices: list[tuple[int, ...]] = [*singles, *itertools.combinations(range(len(rules)), 2)]
+
+    def score(choice: tuple[int, ...]) -> float:
+        inside = covers[list(choice)].all(axis=0)
+        return inside @ weights + 2 * inside[: len(failing)].all() - (3 + 0.03 * len(failing)) * len(choice)
+
+    best = max(choices, key=score)
+    inside = covers[list(best)].all(axis=0)
+    hits, misses = inside[: len(failing)].sum(), inside[len(failing) :].sum()
+    if misses > min(hits, len(passing)) / 4 or hits < min(2, len(failing)):
+        return None
+    text = " and ".join(rules[i].text for i in best)
+    return Domain(
+        text, lambda case: all(rules[i].holds(case) for i in best), bool(hits == len(failing)), not misses
+    )
+
+
+def _conditions(
+    example: Case, failing: Sequence[Case], passing: Sequence[Case]
+) -> Iterator[tuple[str, Test]]:
+    e, rank = example, len(example.shape)
+    yield "an empty batch (N = 0)", lambda c: not c.size
+    yield "a count of one value per channel (N*H*W = 1)", lambda c: c.count == 1
+    yield f"a missing {' and '.join(e.absent)} (affine=False)", lambda c: bool(c.absent)
+    if e.data == "periodic":
+        yield data.KINDS[e.data], lambda c: c.data == "periodic"
+    yield "spatial=0 (a parameter for each element of a sample, opsets up to 8)", lambda c: not c.spatial
+    opsets = sorted({case.opset for case in failing if case.opset and case.spatial})
+    yield f"opset{'s' * (len(opsets) > 1)} {', '.join(map(str, opsets))}", lambda c: c.opset in opsets
+    yield f"dtype {e.dtype}", lambda c: c.dtype == e.dtype
+    yield "the 16-bit dtypes", lambda c: "16" in c.dtype
+    yield "x and dy in different layouts (memory formats)", lambda c: c.dy_layout is not None
+    yield f"a layout that is {LAYOUTS[e.layout]}", lambda c: c.layout == e.layout
+    yield "a layout that is not contiguous", lambda c: c.layout in ("channels_last", "sliced")
+    yield (
+        "x or dy in a layout that is not contiguous",
+        lambda c: bool({c.layout, c.dy_layout} & {"channels_last", "sliced"}),
+    )
+    yield f"rank {rank}", lambda c: len(c.shape) == rank
+    for other in range(2, 7):
+        yield (
+            f"ranks other than {other} (pass ranks={other} if that is by design)",
+            lambda c, r=other: len(c.shape) != r,
+        )  # type: ignore[misc]
+        yield f"rank above {other}", lambda c, r=other: len(c.shape) > r  # type: ignore[misc]
+        yield f"rank below {other}", lambda c, r=other: len(c.shape) < r  # type: ignore[misc]
+    for name, get in _SIZES.items():
+        yield from _size_conditions(name, get, example, failing, passing)
+    height, width = _SIZES["H"], _SIZES["W"]
+    yield "planes that are not square (H != W)", lambda c: height(c) != width(c)
+    yield "square planes (H = W)", lambda c: height(c) == width(c) > 1
+    yield "C equal to the last axis (C = W)", lambda c: c.shape[1] == width(c)
+    yield "N equal to C", lambda c: c.shape[0] == c.shape[1]
+    yield data.KINDS[e.data], lambda c: c.data == e.data
+    yield (
+        "a small or zero variance, where eps matters",
+        lambda c: c.data in ("small variance", "tiny variance", "zero variance"),
+    )
+    yield "a negative or zero scale", lambda c: c.data in ("negative scale", "zero scale")
+    yield "data that holds exact zeros", lambda c: c.data in ("sparse", "exact")
+    for option, usual in (("eps", 1e-5), ("momentum", 0.1)):
+        value = getattr(e, option)
+        yield f"{option} = {value:g}", lambda c, o=option, v=value: getattr(c, o) == v  # type: ignore[misc]
+        yield f"{option} other than {usual:g}", lambda c, o=option, v=usual: getattr(c, o) != v  # type: ignore[misc]
+        yield f"{option} below {usual:g}", lambda c, o=option, v=usual: getattr(c, o) < v  # type: ignore[misc]
+        yield f"{option} above {usual:g}", lambda c, o=option, v=usual: getattr(c, o) > v  # type: ignore[misc]
+
+
+def _size_conditions(
+    name: str, get: Callable[[Case], int], example: Case, failing: Sequence[Case], passing: Sequence[Case]
+) -> Iterator[tuple[str, Test]]:
+    meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
+    value, passed = get(example), {get(case) for case in passing}
+    yield f"{name} = {value}{meaning}", lambda c: get(c) == value
+    for least in sorted({value, min(map(get, failing))}):
+        limit = _roundest(max((v for v in passed if v < least), default=least - 1), least - 1)
+        if limit < 8 and name in ("N*C*H*W", "N*C", "C*H*W"):  # only says that tiny cases are lucky
+            continue
+        also = f", that is from {limit + 1} on" if limit > 30 and limit & (limit + 1) == 0 else ""
+        yield f"{name} > {limit}{meaning}{also}", lambda c, limit=limit: get(c) > limit  # type: ignore[misc]
+    above = max(map(get, failing)) + 1
+    yield f"{name} < {above}{meaning}", lambda c: get(c) < above
+    for k in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3):
+        yield f"{name} % {k} != 0{meaning}", lambda c, k=k: get(c) % k != 0  # type: ignore[misc]
+        yield f"{name} % {k} == 0{meaning}", lambda c, k=k: get(c) % k == 0  # type: ignore[misc]
+    yield f"{name} not a power of two{meaning}", lambda c: get(c) & (get(c) - 1) != 0
+
+
+def _roundest(low: int, high: int) -> int:
+    """The number in [low, high] that a programmer would most likely have written."""
+    steps = (1 << max(high.bit_length() - 1, 0), 100_000, 10_000, 1024, 1000, 256, 100, 32, 1)
+    return next(high // step * step for step in steps if high // step * step >= low)

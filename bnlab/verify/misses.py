@@ -1,0 +1,159 @@
+"""Which known faults would a given test let through?"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnlab.dtypes import FLOAT32
+from bnlab.errors import InputError
+from bnlab.show import Document, Heading, Report, Table, Text
+from bnlab.verify import catalogue
+from bnlab.verify.catalogue import fault
+from bnlab.verify.difference import Array
+from bnlab.verify.formula import Fault, Formula, evaluate
+from bnlab.verify.modes import MODES, Inputs, expected, mode_named
+from bnlab.verify.saved import Source, read_run
+
+Observe = Callable[[Sequence[Array]], Mapping[str, Array]]
+
+
+@dataclass
+class Misses(Report):
+    """`ok` means that the test catches every known fault."""
+
+    title: str
+    mode: str
+    missed: list[str]
+    caught: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.missed
+
+    def document(self) -> Document:
+        total = len(self.missed) + len(self.caught)
+        summary = f"It misses {len(self.missed)} of {total} known faults."
+        return Document(
+            self.title, Text(summary, "pass" if self.ok else "warn"), *(f"- {m}" for m in self.missed)
+        )
+
+
+@dataclass
+class PublishedMisses(Report):
+    tests: list[Misses]
+
+    @property
+    def ok(self) -> bool:
+        return all(test.ok for test in self.tests)
+
+    def document(self) -> Document:
+        rows = [[t.title, t.mode, len(t.caught), len(t.missed)] for t in self.tests]
+        details = [block for test in self.tests for block in test.document().blocks]
+        return Document(
+            "", *details, Heading("Known faults"), Table(["test", "mode", "caught", "missed"], rows)
+        )
+
+
+def misses(
+    *tests: Source,
+    mode: str = "inference",
+    atol: float | Mapping[str, float] = 0.0,
+    rtol: float = 0.0,
+    eps: float | None = None,
+    momentum: float | None = None,
+    convention: str = "pytorch",
+    prefill: float = 0.0,
+    observe: Observe | None = None,
+    title: str = "This test",
+) -> Misses:
+    """Each test is a file, folder or dict of inputs, whose results must be within `atol + rtol * |expected|`.
+
+    A fault is missed if it passes all of them. `prefill` is what the output holds before the run. `observe`
+    maps the operator's results to those that the test looks at, by name. An infinite atol looks at nothing.
+    """
+    mode_named(mode)
+    if not tests or not min(rtol, *(atol.values() if isinstance(atol, Mapping) else [atol])) >= 0:
+        raise InputError("Give at least one test's inputs, and tolerances of 0 or more.")
+    runs = [read_run((test,), mode, {"eps": eps, "momentum": momentum})[0] for test in tests]
+    names = MODES[mode].outputs[:1] if mode == "train" else MODES[mode].outputs
+    look: Observe = observe or (lambda results: dict(zip(names, results, strict=False)))
+    answers = [look(list(expected(mode, inputs, convention).values())) for inputs in runs]
+
+    def passes(wrong: Fault, inputs: Inputs, answer: Mapping[str, Array]) -> bool:
+        results = evaluate(mode, inputs, convention, [wrong])
+        if results is None:  # the fault has no meaning at this shape, so it can't show
+            return True
+        for name, values in look(list(results.values())).items():
+            limit = (atol[name] if isinstance(atol, Mapping) else atol) + rtol * np.abs(answer[name])
+            if (
+                values.shape != answer[name].shape
+                or not (np.isinf(limit) | (np.abs(values - answer[name]) <= limit)).all()
+            ):
+                return False
+        return True
+
+    verdicts = {f.text: all(map(passes, [f] * len(runs), runs, answers)) for f in known_faults(mode, prefill)}
+    return Misses(
+        title, mode, [t for t, v in verdicts.items() if v], [t for t, v in verdicts.items() if not v]
+    )
+
+
+def published_misses(names: Sequence[str] = ()) -> PublishedMisses:
+    """The same for the published cases, each with its own project's tolerance."""
+    from bnlab.zoo import CASES
+
+    found = []
+    for name in names or CASES:
+        case = CASES[name]
+        # Paddle's program starts every buffer, the output too, at 1.
+        prefill = 1.0 if name == "paddle_batch_1025" else 0.0
+        options: dict[str, Any] = {"atol": case.tolerances, "eps": case.eps, "observe": case.observe}
+        found.append(misses(case.arguments, mode=case.mode, prefill=prefill, title=name, **options))
+    return PublishedMisses(found)
+
+
+def known_faults(mode: str, prefill: float = 0.0) -> Iterator[Fault]:
+    """The named wrong formulas that can be wrong in this mode, and the usual faults of size and precision."""
+    for known in catalogue.named(mode):
+        harmless = ("cast to float32", "returned", "not n - 1" if mode != "running" else "\0")
+        if (
+            not any(words in known.text for words in harmless)
+            or ("divides by n - 1" in known.text
+            and "returned" not in known.text)
+        ):
+            yield known
+    if mode in ("train", "running"):
+        yield fault("the variance is E[x^2] - E[x]^2 in float32, which cancels", "var", _one_pass)
+    if mode != "inference":
+        yield from (
+            f for f in catalogue.sized(mode) if f.text.startswith("the sums") and f.text.endswith(_SHORT_SUMS)
+        )
+    if mode == "running":
+        return
+    if MODES[mode].keyword == "eps":
+        yield fault("eps is fixed at 1e-5, whatever is passed", "eps", lambda v, f: 1e-5)
+        yield fault("eps is 1e-3, Keras's default", "eps", lambda v, f: 1e-3)
+
+    def unwritten(text: str, where: Callable[[Array, Formula], Any]) -> Fault:
+        return fault(text, "y, dx", lambda v, f: np.where(where(f.flat(), f), prefill, v))
+
+    yield unwritten("nothing is written at all", lambda i, f: True)
+    yield unwritten("only the first sample is written", lambda i, f: i >= f.C * f.inner)
+    yield unwritten("the last size % 4 elements are not written", lambda i, f: i >= i.size - i.size % 4)
+    yield unwritten(
+        "the last C % 4 channels are not written", lambda i, f: i // f.inner % f.C >= f.C - f.C % 4
+    )
+    yield unwritten("only the first block of 256 elements is written", lambda i, f: i >= 256)
+    for limit in (1024, 65535):
+        yield unwritten(f"samples past {limit} are not written", lambda i, f, n=limit: i >= n * f.C * f.inner)  # type: ignore[misc]
+
+
+_SHORT_SUMS = ("only the first sample", "first 1024 values of each channel", "% 32 values of each channel")
+
+
+def _one_pass(var: Array, f: Formula) -> Array:
+    x = f["x"].astype(FLOAT32)
+    cancelled = f.batch_mean(x * x) - np.square(f.batch_mean(x))
+    return var + (cancelled - f.batch_var(f["x"]))

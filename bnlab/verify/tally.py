@@ -1,0 +1,76 @@
+"""Adds each trial to the report: counts, accuracy, and remarks that are not failures."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from bnlab.verify import data
+from bnlab.verify.cases import Case
+from bnlab.verify.lab import Trial
+from bnlab.verify.modes import MODES
+from bnlab.verify.report import Accuracy, CheckReport, Group
+from bnlab.verify.suite import BUDGET, Entry
+from bnlab.verify.tolerance import roundoff
+
+_WARNINGS = {
+    "empty batch": "an empty batch (N = 0) is not handled: it should give zero sums and unchanged running statistics",
+    "one value per channel": "one value per channel gives a bad running variance, where a clear error is due",
+    "eps": "it is wrong for an eps other than 1e-5, so it may recompute the statistics and ignore those given",
+}
+
+
+def record(report: CheckReport, entry: Entry, trial: Trial) -> None:
+    group = next((group for group in report.groups if group.name == entry.group), None)
+    if group is None:
+        report.groups.append(group := Group(entry.group))
+    group.cases += 1
+    if trial.symptoms and not entry.required:
+        group.warned += 1
+        if not report.groups[0].failed:
+            report.note(f"{_WARNINGS[entry.group]} (strict=True makes this a failure)")
+        return
+    group.failed += bool(trial.symptoms)
+    for remark in _remarks(trial):
+        report.note(remark)
+    column = {"ranks": "ordinary", "offset": "offset"}.get(group.name)
+    for d in trial.evidence.differences if trial.evidence else ():
+        group.ratio = max(group.ratio, d.ratio)
+        if column and d.ok and trial.evidence:
+            key = d.name, trial.case.dtype
+            row = next((row for row in report.accuracy if (row.output, row.dtype) == key), None)
+            if row is None:
+                report.accuracy.append(row := Accuracy(*key))
+            error = d.max_error / float(np.abs(trial.evidence.expected[d.name]).max())
+            setattr(row, column, max(error, getattr(row, column) or 0))
+
+
+def conclude(report: CheckReport, budget: int, cases: Iterable[Case]) -> None:
+    if not report.ok:
+        return
+    for row in report.accuracy:
+        if row.output == "y" and (row.offset or 0) > 100 * roundoff(row.dtype):
+            report.note(
+                f"right, but less exact far from zero: y is off by {row.offset:.1g} of its largest value at a mean "
+                f"of {data.OFFSETS[row.dtype]:g} in {row.dtype}. Subtracting a precise mean first avoids that"
+            )
+    if budget < BUDGET and len(report.groups) > 1:
+        batch = max(case.shape[0] for case in cases)
+        report.note(
+            f"no array had more than {budget} elements, nor a batch above {batch}. A larger budget tests more"
+        )
+
+
+def _remarks(trial: Trial) -> Iterator[str]:
+    case = trial.case
+    if trial.refused and case.opset:
+        yield f"it refuses opset {case.opset}{'' if case.spatial else ' with spatial=0'}"
+    elif trial.refused:
+        yield "it refuses one value per channel with an error, as PyTorch does"
+    if trial.evidence is None or not case.size or case.absent:
+        return
+    outputs = trial.evidence.outputs
+    if missing := [name for name in MODES[case.mode].outputs if name not in outputs]:
+        yield f"it returns no {', '.join(missing)}, so only {', '.join(outputs)} could be checked"
+    for name in outputs.keys() & {"y", "dx"}:
+        if outputs[name].dtype.name != case.dtype:
+            yield f"{name} is {outputs[name].dtype} for an x of {case.dtype}"
