@@ -1,0 +1,1 @@
+"""From traced work to a Program: fusion, buffers, and one module for each family of kernels."""

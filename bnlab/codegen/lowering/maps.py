@@ -1,0 +1,61 @@
+"""Elementwise kernels, with broadcasting and any order of axes."""
+
+from collections.abc import Sequence
+
+from bnlab.codegen.expr import Size, all_of, ceil_div, equal
+from bnlab.codegen.lowering.epilogue import Term, Writer, epilogue_of, headers_for
+from bnlab.codegen.lowering.fusion import Group
+from bnlab.codegen.lowering.kernel import THREADS, Context, Kernel, runs, tasks_for
+from bnlab.codegen.operators.dims import product
+from bnlab.codegen.operators.work import Map, Tensor
+from bnlab.codegen.program import ALIGNED, Launch, Strategy
+
+_PIECE = 4096  # columns that the CPU takes at a time
+_ELEMENTS_PER_TASK = 1 << 15
+
+
+def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
+    assert isinstance(group.head, Map)
+    terms = [Term.of(group.head), *epilogue_of(group, context).terms]
+    plain = (launch(terms, group.out, context),)
+    if context.target == "cpp":
+        return (Strategy("vectors", "elementwise, a vector at a time", plain),)
+    tensors = [group.out, *(operand.tensor for term in terms for operand in term.operands if operand)]
+    pack = 16 // max(tensor.dtype.itemsize for tensor in tensors)
+    columns = product(group.out.shape[_split(terms, group.out) :])
+    return (
+        Strategy(
+            "packs",
+            "elementwise; rows are whole 16-byte packs",
+            (launch(terms, group.out, context, pack),),
+            possible=all_of(ALIGNED, equal(columns % pack, 0)),
+        ),
+        Strategy("elements", "elementwise; rows aren't whole, aligned 16-byte packs", plain),
+    )
+
+
+def launch(terms: Sequence[Term], out: Tensor, context: Context, pack: int = 1) -> Launch:
+    kernel, split = Kernel(context, out.dtype), _split(terms, out)
+    rows, columns = product(out.shape[:split]), product(out.shape[split:])
+    writer = Writer(kernel, out.shape, split, pack)
+    statements = writer.statements(terms)
+    kernel.pointer(context.memory[out], "y", written=True)
+    label = "_".join(dict.fromkeys(term.comment.split(",")[0].lower() for term in terms[:3]))
+    text = {"statements": statements, "rows": kernel.size(rows), "columns": kernel.size(columns)}
+    if context.target == "cpp":
+        pieces: Size = rows * ceil_div(columns, _PIECE)
+        tasks = tasks_for(pieces, out.size, _ELEMENTS_PER_TASK)
+        return kernel.launch("map.cpp", label, tasks, headers=headers_for(context), piece=_PIECE, **text)
+    blocks, headers = ceil_div(out.size, THREADS * pack), ["pack.h", *headers_for(context)]
+    label += "_packs" * (pack > 1)
+    return kernel.launch("map.cu", label, blocks, THREADS, headers, pack=pack, loads=writer.loads, **text)
+
+
+def _split(terms: Sequence[Term], out: Tensor) -> int:
+    """The first axis from which every operand is walked by one stride."""
+    operands = [operand for term in terms for operand in term.operands if operand]
+    return next(
+        axis
+        for axis in range(out.rank + 1)
+        if all(len(runs(out.shape[axis:], operand.strides[axis:])) <= 1 for operand in operands)
+    )

@@ -1,0 +1,80 @@
+"""Turns traced work into a Program, one step for each fused group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bnlab.codegen.expr import Expr
+from bnlab.codegen.lowering import dense, maps, normalization, products, reductions, splices
+from bnlab.codegen.lowering.fusion import Group, group
+from bnlab.codegen.lowering.kernel import Context
+from bnlab.codegen.lowering.memory import Memory
+from bnlab.codegen.operators.work import Map, Node, Normalize, Operand, Product, Splice, Tensor, Train, Work
+from bnlab.codegen.program import Program, Step, Strategy, Target
+from bnlab.errors import InputError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`groups` and the program's steps go together, one to one."""
+
+    program: Program
+    groups: tuple[Group, ...]
+
+
+def require_target(target: str) -> Target:
+    if target not in ("cuda", "cpp"):
+        raise InputError(f"Unknown target {target!r}. Use 'cuda' or 'cpp'.")
+    return "cuda" if target == "cuda" else "cpp"
+
+
+def schedule(
+    work: Sequence[Work],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    sizes: Sequence[Expr],
+    target: Target,
+    *,
+    fuse: bool,
+    library: bool,
+) -> Schedule:
+    """`library` allows BLAS and cuBLAS for large matrix products."""
+    work, outputs = _with_own_memory(work, outputs)
+    groups = group(work, outputs, fuse)
+    context = Context(target, Memory(inputs, outputs, padding=8 if target == "cpp" else 0), library)
+    last_use = {tensor: each for each in groups for tensor in (*each.writes, *each.reads)}
+    steps = []
+    for each in groups:
+        title = " + ".join(node.op_type for node in each.nodes)
+        steps.append(Step(title, _strategies(each, context), tuple(node.name for node in each.nodes)))
+        for tensor in (*each.writes, *each.reads):
+            if last_use[tensor] is each:
+                context.memory.release(tensor)
+    program = Program(target, context.memory.inputs, context.memory.outputs, tuple(steps), tuple(sizes))
+    return Schedule(program, tuple(groups))
+
+
+def _strategies(each: Group, context: Context) -> tuple[Strategy, ...]:
+    match each.head:
+        case Map():
+            return maps.strategies(each, context)
+        case Normalize() | Train():
+            return normalization.strategies(each, context)
+        case Splice():
+            return splices.strategies(each, context)
+        case Product():
+            return dense.strategies(each, context) or products.strategies(each, context)
+    return reductions.strategies(each, context)
+
+
+def _with_own_memory(work: Sequence[Work], outputs: Sequence[Tensor]) -> tuple[list[Work], list[Tensor]]:
+    """Copy each output that is an input, a constant or another output, so that no two results alias."""
+    work, owned = list(work), []
+    unclaimed = {tensor for item in work for tensor in item.outputs}
+    for index, tensor in enumerate(outputs):
+        if tensor.memory in unclaimed:
+            unclaimed.remove(tensor.memory)
+        else:
+            source, tensor = Operand.over(tensor, tensor.shape), replace(tensor, value=None, base=None)
+            work.append(Map.copy(Node("Copy", f"to output {index}"), source, tensor))
+        owned.append(tensor)
+    return work, owned

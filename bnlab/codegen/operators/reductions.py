@@ -1,0 +1,33 @@
+"""Softmax, LogSoftmax and ReduceMean."""
+
+from collections.abc import Sequence
+
+from bnlab.codegen.operators.dims import product
+from bnlab.codegen.operators.trace import Trace, axes_of, axis_of, operator
+from bnlab.codegen.operators.work import Mean, Operand, Softmax, Tensor
+
+
+@operator("Softmax", "LogSoftmax")
+def softmax(t: Trace, x: Tensor, *, axis: int | None = None) -> Tensor:
+    # Before opset 13 the axis defaults to 1, and every axis from there on is normalised together.
+    first = axis_of((1 if t.opset < 13 else -1) if axis is None else axis, x.rank)
+    end = x.rank if t.opset < 13 else first + 1
+    shape = product(x.shape[:first]), product(x.shape[first:end]), product(x.shape[end:])
+    operands = (Operand.over(x.view(shape), shape),)
+    return t.add(Softmax(t.node, operands, Tensor(shape, x.dtype), t.node.op_type != "Softmax")).view(x.shape)
+
+
+@operator("ReduceMean")
+def reduce_mean(
+    t: Trace,
+    x: Tensor,
+    axes: Tensor | Sequence[int] | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    over = axes_of(axes, x.rank) or ([] if noop_with_empty_axes else list(range(x.rank)))
+    if not over:
+        return x
+    shape = tuple(1 if i in over else size for i, size in enumerate(x.shape) if keepdims or i not in over)
+    return t.add(Mean(t.node, (Operand.over(x, x.shape),), Tensor(shape, x.dtype), tuple(over)))

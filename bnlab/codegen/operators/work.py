@@ -1,0 +1,155 @@
+"""Tensors, and the few kinds of kernel work that every operator comes down to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bnlab.codegen.activations import Activation
+from bnlab.codegen.expr import Size
+from bnlab.codegen.operators.dims import Shape, dense_strides, product
+from bnlab.dtypes import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Dense and row-major. `value` is set if it is known ahead; run-time sizes make it an object array."""
+
+    shape: Shape
+    dtype: DType
+    value: np.ndarray | None = field(default=None, repr=False)
+    base: Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def memory(self) -> Tensor:
+        """The tensor that owns this one's memory."""
+        return self.base or self
+
+    def view(self, shape: Shape) -> Tensor:
+        if shape == self.shape:
+            return self
+        value = None if self.value is None else self.value.reshape(shape)  # type: ignore[arg-type]
+        return Tensor(shape, self.dtype, value, self.memory)
+
+
+def known(value: np.ndarray, dtype: DType | None = None) -> Tensor:
+    """A tensor that is known ahead. `dtype` is its type where `value` is an object array."""
+    value = np.asarray(value)
+    dtype = value.dtype if dtype is None else dtype
+    if value.dtype == object and all(isinstance(item, int) for item in value.flat):
+        value = value.astype(dtype)
+    return Tensor(value.shape, dtype, value)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as a kernel reads it: one stride for each axis of the space that the kernel walks."""
+
+    tensor: Tensor
+    strides: Shape
+
+    @classmethod
+    def over(cls, tensor: Tensor, shape: Shape) -> Operand:
+        """`tensor` broadcast to `shape`, as NumPy would."""
+        own = (1,) * (len(shape) - tensor.rank) + tensor.shape
+        return cls(tensor, dense_strides([1 if a == 1 else b for a, b in zip(own, shape, strict=True)]))
+
+    def fills(self, shape: Shape) -> bool:
+        """Whether this is read once and in order by a kernel that walks `shape`."""
+        return self.tensor.shape == shape and self.strides == dense_strides(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """The ONNX node that a piece of work came from. `name` is the user's text."""
+
+    op_type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.op_type} {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    node: Node
+    operands: tuple[Operand, ...]
+    out: Tensor
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.out,)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Work):
+    """out = formula, element by element.
+
+    `formula` is C, with {0}, {1}, ... for the operands. They have the type V, which is Real or a vector of it.
+    `in_numpy` is the same function for `interpret`, which checks standalone code.
+    """
+
+    formula: str
+    in_numpy: Callable[..., np.ndarray]
+    activation: Activation | None = None
+
+    @classmethod
+    def copy(cls, node: Node, source: Operand, out: Tensor) -> Map:
+        """Reorders, broadcasts or casts, as `source` and `out` imply."""
+        return cls(node, (source,), out, "{0}", np.array)
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Work):
+    """out (..., m, n) = a (..., m, k) @ b (..., k, n)."""
+
+    k: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(Work):
+    """BN over axis 1 with stored statistics. The operands are x, scale, bias, mean and var."""
+
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Train(Work):
+    """BN with the batch's statistics, on the same operands. A statistic that nothing reads is None."""
+
+    eps: float
+    momentum: float
+    statistics: tuple[Tensor | None, ...]  # the new running mean and variance, then the batch's own
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.out, *filter(None, self.statistics)
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(Work):
+    """Over axis 1 of an (outer, count, inner) tensor."""
+
+    log: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Mean(Work):
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Splice(Work):
+    """Joins (outer, n, inner) operands along axis 1, or takes the `picks` of a lone operand along it."""
+
+    picks: np.ndarray | None = None

@@ -1,0 +1,53 @@
+// A fully connected layer on weights packed in panels: K rows of two vectors each, one panel after another.
+template <class V> FORMULA V multiply_add(V a, V b, V sum) {
+#ifdef __FMA__  // by name, since GCC avoids it in running sums on some processors
+  if constexpr (LANES<V> == 8) asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  else asm("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return a * b + sum;
+#endif
+}
+
+// ROWS x COLUMNS sums stay in registers. finish(row, column, sums, count) gets them a vector at a time.
+template <class V, int K, int STRIDE, int ROWS, int COLUMNS, class T, class Real, class Finish>
+FORMULA void tile(const T* x, const Real* panel, long long row, long long column, Finish finish) {
+  constexpr int L = LANES<V>, VECTORS = COLUMNS > L ? 2 : 1;
+  V sums[ROWS][2];
+#pragma GCC unroll 12
+  for (int i = 0; i < ROWS; ++i) sums[i][0] = sums[i][1] = V{};
+  x += row * STRIDE;
+  for (long long k = 0; k < K; ++k, ++x, panel += VECTORS * L) {
+    const V left = load(panel), right = load(panel + (VECTORS - 1) * L);
+#pragma GCC unroll 12
+    for (int i = 0; i < ROWS; ++i) {
+      const V value = splat<V>(widen(x[i * (long long)STRIDE]));
+      sums[i][0] = multiply_add(value, left, sums[i][0]);
+      if constexpr (VECTORS == 2) sums[i][1] = multiply_add(value, right, sums[i][1]);
+    }
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < ROWS; ++i) {
+    finish(row + i, column, sums[i][0], VECTORS == 2 ? L : COLUMNS);
+    if constexpr (VECTORS == 2) finish(row + i, column + L, sums[i][1], COLUMNS - L);
+  }
+}
+
+template <class V, int K, int STRIDE, int COLUMNS, class T, class Real, class Finish>
+FORMULA void panel(const T* x, long long rows, const Real* weights, long long column, Finish finish) {
+  constexpr int ROWS = COLUMNS > LANES<V> ? 6 : 12;  // twelve of the sixteen registers
+  long long row = 0;
+  for (; row + ROWS <= rows; row += ROWS) tile<V, K, STRIDE, ROWS, COLUMNS>(x, weights + column * K, row, column, finish);
+  for (; row < rows; ++row) tile<V, K, STRIDE, 1, COLUMNS>(x, weights + column * K, row, column, finish);
+}
+
+// Columns [column, end) of x (rows x K, rows STRIDE apart) times the weights (K x N).
+template <class V, int K, int STRIDE, int N, class T, class Real, class Finish>
+static __attribute__((noinline)) void layer(
+    const T* x, long long rows, const Real* weights, long long column, long long end, Finish finish) {
+  constexpr int WIDTH = 2 * LANES<V>;
+  if constexpr (N >= WIDTH)
+    for (; column + WIDTH <= end; column += WIDTH) panel<V, K, STRIDE, WIDTH>(x, rows, weights, column, finish);
+  if constexpr (N % WIDTH != 0)
+    if (column < end) panel<V, K, STRIDE, N % WIDTH>(x, rows, weights, column, finish);
+}

@@ -1,0 +1,25 @@
+{% import "model/parts.j2" as parts with context %}
+// y = a @ b, for {{ rows }} rows and one vector of columns at a time.
+{{ parts.opening() }}
+  constexpr int ROWS = {{ rows }};
+  const long long m = {{ sizes.m }}, k = {{ sizes.k }}, n = {{ sizes.n }};
+  const long long pieces = {{ pieces }}, down = larger(ceil_div(m, ROWS), 1);
+  for (long long piece = pieces * task / tasks, last = pieces * (task + 1) / tasks; piece < last; ++piece) {
+    const long long batch = piece / down, top = piece % down * ROWS;
+    for (long long column = 0; column < n; column += LANES<V>) {
+      const long long count = smaller(n - column, LANES<V>);
+      V sums[ROWS] = {};
+      for (long long p = 0; p < k; ++p) {
+        const V weights = fetch<V>(b + {{ b[0] }} + p * {{ b[1] }} + column * {{ b[2] }}, {{ b[2] }}, count);
+#pragma GCC unroll {{ rows }}
+        for (int i = 0; i < ROWS; ++i)
+          sums[i] += widen(a[{{ a[0] }} + smaller(top + i, m - 1) * {{ a[1] }} + p * {{ a[2] }}]) * weights;
+      }
+      for (int i = 0; i < ROWS && top + i < m; ++i) {
+        const long long row = batch * m + top + i;
+        V v = sums[i];
+{{ parts.lines(statements, 8) }}        put(y + row * n + column, v, count);
+      }
+    }
+  }
+}

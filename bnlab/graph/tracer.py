@@ -1,0 +1,174 @@
+"""Walks an ONNX graph once: folds what is known ahead, and records the rest as kernel work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from bnlab.codegen.expr import Expr
+from bnlab.codegen.lowering.schedule import Schedule, schedule
+from bnlab.codegen.operators import OPERATORS
+from bnlab.codegen.operators.trace import MAX_AHEAD_BYTES, Trace, Undecided
+from bnlab.codegen.operators.work import Node, Tensor, Work, known
+from bnlab.codegen.program import Target
+from bnlab.dtypes import FLOATS
+from bnlab.errors import ModelError
+from bnlab.graph import batchnorm, constants
+from bnlab.graph.load import Source, inline_functions, load, opset_of
+from bnlab.graph.nodes import attributes, name_of, title
+from bnlab.graph.signature import Signature, signature_of
+
+FIRST_OPSET = 6
+_parameters = cache(signature)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`ahead` and `views` are the nodes that need no kernel."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    work: tuple[Work, ...]
+    conditions: tuple[Expr, ...]
+    ahead: tuple[Node, ...]
+    views: tuple[Node, ...]
+    sizes: tuple[Expr, ...]
+
+    def schedule(self, target: Target, *, fuse: bool, library: bool) -> Schedule:
+        """A program from the inputs that aren't known to the outputs that are floating-point."""
+        inputs = [tensor for tensor in self.inputs if tensor.value is None]
+        outputs = [tensor for tensor in self.outputs if tensor.dtype in FLOATS]
+        return schedule(self.work, inputs, outputs, self.sizes, target, fuse=fuse, library=library)
+
+
+class Graph:
+    """A model whose operators are all supported."""
+
+    def __init__(self, source: Source) -> None:
+        model = load(source)
+        inline_functions(model)
+        self._graph, self._opset = model.graph, opset_of(model)
+        if self._opset < FIRST_OPSET:
+            raise ModelError(
+                f"The model uses opset {self._opset}, and bnlab compiles opsets from {FIRST_OPSET} on. "
+                "Convert it with onnx.version_converter."
+            )
+        self.signature: Signature = signature_of(model.graph)
+        self.output_names = tuple(value.name or "" for value in model.graph.outputs)
+        self._require_support()
+
+    def trace(self, inputs: Sequence[Tensor] | None = None) -> Traced:
+        """Trace for these inputs, or for all that the model declares, which may raise Undecided."""
+        sizes = tuple(self.signature.labels) if inputs is None else ()
+        inputs = self._declared() if inputs is None else inputs
+        tensors: dict[ir.Value, Tensor] = dict(zip(self._graph.inputs, inputs, strict=True))
+        for value in self._graph.initializers.values():
+            assert value.const_value is not None
+            tensors[value] = known(value.const_value.numpy())
+        t = Trace(self._opset)
+        ahead, views, made = [], [], 0
+        for node in self._graph:
+            t.node = Node(node.op_type, name_of(node))
+            t.used = tuple(bool(value.uses()) or value.is_graph_output() for value in node.outputs)
+            recorded = len(t.work)
+            results = self._apply(t, node, [None if v is None else tensors[v] for v in node.inputs])
+            tensors.update((v, r) for v, r in zip(node.outputs, results, strict=False) if r is not None)
+            first = tensors[node.outputs[0]]
+            if first.value is not None:
+                ahead.append(t.node)
+                made += first.value.nbytes if first.value.base is None else 0
+            elif len(t.work) == recorded:
+                views.append(t.node)
+            if made > MAX_AHEAD_BYTES:
+                raise ModelError(f"Constants pass the limit of 2 GiB at {title(node)}. Use a smaller model.")
+        outputs = tuple(tensors[value] for value in self._graph.outputs)
+        if any(out.value is not None and out.value.dtype == object for out in outputs):
+            raise Undecided("an output holds a dynamic size")
+        return Traced(
+            tuple(inputs), outputs, tuple(t.work), tuple(t.conditions), tuple(ahead), tuple(views), sizes
+        )
+
+    def _declared(self) -> list[Tensor]:
+        tensors = []
+        for declared in self.signature.inputs:
+            if declared.by_value:
+                raise Undecided(f"the code depends on the value of input {declared.name!r}")
+            if declared.shape is None:
+                raise Undecided(f"the model doesn't give the rank of input {declared.name!r}")
+            tensors.append(Tensor(declared.shape, declared.dtype))
+        return tensors
+
+    def _apply(self, t: Trace, node: ir.Node, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+        if (folded := _fold(node, inputs)) is not None:
+            return (folded,)
+        if (function := OPERATORS.get(node.op_type)) is None:
+            raise Undecided(f"{title(node)} works on a dynamic size")
+        keywords = self._keywords(node, inputs)
+        try:
+            _parameters(function).bind(t, *inputs, **keywords)
+        except TypeError as error:
+            raise ModelError(f"{title(node)} is malformed: {error}. Export the model again.") from None
+        try:
+            results = function(t, *inputs, **keywords)
+        except ValueError as error:
+            raise ModelError(
+                f"Can't compile {title(node)}: {error}. Check the node, and the shapes and types that reach it."
+            ) from None
+        return results if isinstance(results, tuple) else (results,)
+
+    def _keywords(self, node: ir.Node, inputs: list[Tensor | None]) -> dict[str, Any]:
+        if batchnorm.is_batch_norm(node):
+            spec = batchnorm.parse(node, self._opset)
+            x, *parameters = (tensor.shape for tensor in inputs if tensor)
+            return {
+                "eps": spec.eps,
+                "momentum": spec.momentum,
+                "training": spec.mode == "train",
+                "per_element": spec.per_element(x, parameters),
+            }
+        keywords = attributes(node)
+        if "value" in keywords:
+            keywords["value"] = keywords["value"].numpy()
+        if "to" in keywords:
+            try:
+                keywords["to"] = np.dtype(ir.DataType(keywords["to"]).numpy())
+            except (TypeError, ValueError):
+                raise ModelError(f"{title(node)} casts to an unknown type. Export the model again.") from None
+        return keywords
+
+    def _require_support(self) -> None:
+        declared = zip(self._graph.inputs, self.signature.inputs, strict=True)
+        ahead = {*self._graph.initializers.values(), *(value for value, given in declared if given.by_value)}
+        missing: dict[str, list[str]] = {}
+        for node in self._graph:
+            reads = {"Shape": (), "CastLike": node.inputs[:1]}.get(node.op_type, node.inputs)
+            foldable = not node.domain and node.op_type in constants.OPERATORS
+            if foldable and all(value is None or value in ahead for value in reads):
+                ahead.update(node.outputs)
+            elif node.domain or node.op_type not in OPERATORS:
+                kind = f"{node.domain}.{node.op_type}".lstrip(".") + (" on run-time data" * foldable)
+                missing.setdefault(kind, []).append(repr(name_of(node)))
+        if missing:
+            lines = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in missing.items())
+            raise ModelError(
+                f"The model has operators that bnlab can't compile, in these nodes:{lines}\n"
+                f"It compiles {', '.join(sorted(OPERATORS))}, and evaluates constants and shape arithmetic "
+                "ahead. Cut out the part that you need with onnx.utils.extract_model, or use bnlab.audit "
+                "and bnlab.fold, which take any operator."
+            )
+
+
+def _fold(node: ir.Node, inputs: list[Tensor | None]) -> Tensor | None:
+    """The node's output, if NumPy can work it out from what is known."""
+    given = [tensor for tensor in inputs if tensor is not None]
+    if node.op_type not in constants.OPERATORS or any(tensor.value is None for tensor in given):
+        return None
+    moved = len(given) if node.op_type == "Concat" else int(node.op_type in constants.MOVES)
+    if any(tensor.value is not None and tensor.value.dtype == object for tensor in given[moved:]):
+        return None
+    result = constants.evaluate(node, [tensor and tensor.value for tensor in inputs])
+    return known(result, given[0].dtype if moved else None)

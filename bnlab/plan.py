@@ -1,0 +1,107 @@
+"""`model.plan`: what was fused and launched, and why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bnlab.codegen.lowering.fusion import Group
+from bnlab.codegen.lowering.schedule import Schedule
+from bnlab.codegen.operators.work import Map, Normalize, Product, Train, Work
+from bnlab.codegen.program import Launch, Program
+from bnlab.graph.tracer import Traced
+from bnlab.show import Displayable, Document, Table, Text
+
+_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A strategy, and the kernels that it launches."""
+
+    strategy: str
+    why: str
+    kernels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PlanStep:
+    """Nodes that run together. Before a call has fixed the sizes, there may be several `choices`."""
+
+    operators: tuple[str, ...]
+    nodes: tuple[str, ...]
+    fusion: str
+    choices: tuple[Choice, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Displayable):
+    """A sequence of steps. `ahead` names the nodes evaluated ahead, and `views` those that cost nothing."""
+
+    backend: str
+    inputs: str
+    steps: tuple[PlanStep, ...] = ()
+    ahead: tuple[str, ...] = ()
+    views: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, backend: str, inputs: str, traced: Traced, schedule: Schedule, program: Program) -> "Plan":
+        """`program` is the schedule's own, or that with its strategies decided."""
+        makers = {tensor: work for work in traced.work for tensor in work.outputs}
+        steps = []
+        for group, step in zip(schedule.groups, program.steps, strict=True):
+            choices = []
+            for _, each in step.reachable():
+                kernels = (
+                    program.functions[x.function] if isinstance(x, Launch) else "BLAS" for x in each.launches
+                )
+                choices.append(Choice(each.name, each.why, tuple(kernels)))
+            operators = tuple(node.op_type for node in group.nodes)
+            source = makers.get(group.head.operands[0].tensor.memory)
+            steps.append(PlanStep(operators, step.nodes, _fusion(group, source), tuple(choices)))
+        return cls(
+            backend, inputs, tuple(steps), tuple(map(str, traced.ahead)), tuple(map(str, traced.views))
+        )
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[PlanStep]:
+        return iter(self.steps)
+
+    def __getitem__(self, index: int) -> PlanStep:
+        return self.steps[index]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def document(self) -> Document:
+        rows: list[list[object]] = []
+        for number, step in enumerate(self.steps, 1):
+            nodes = "\n".join(f"{op} {name!r}" for op, name in zip(step.operators, step.nodes, strict=True))
+            for i, choice in enumerate(step.choices):
+                why = "\n".join(filter(None, [step.fusion * (i == 0), f"{choice.strategy}: {choice.why}"]))
+                start = [str(number), nodes] if i == 0 else ["", Text("or, by size", "muted")]
+                rows.append([*start, "\n".join(choice.kernels), why])
+        return Document(
+            f"Plan for the {self.backend} back end: {len(self)} step{'s' * (len(self) != 1)}",
+            self.inputs,
+            Table(["step", "nodes", "kernels", "why"], rows) if rows else None,
+            _listing("Evaluated ahead", self.ahead),
+            _listing("Views, which need no kernel", self.views),
+        )
+
+
+def _listing(title: str, nodes: tuple[str, ...]) -> Text | None:
+    rest = f" and {len(nodes) - _LISTED} more" if len(nodes) > _LISTED else ""
+    return Text(f"{title}: {', '.join(nodes[:_LISTED])}{rest}.", "muted") if nodes else None
+
+
+def _fusion(group: Group, source: Work | None) -> str:
+    """`source` is the work that made the group's first input."""
+    if len(group.nodes) == 1:
+        if isinstance(group.head, Normalize) and isinstance(source, Product | Map):
+            return "not an epilogue: that takes fuse=True and a matrix product with no other reader"
+        return "the batch's own statistics" if isinstance(group.head, Train) else ""
+    if isinstance(group.head, Product):
+        has_bn = any(isinstance(work, Normalize) for work in group.work)
+        return "fused: BN, in centred form, is the product's epilogue" if has_bn else "fused into the product"
+    return "fused: each value has one reader, so it stays in registers"

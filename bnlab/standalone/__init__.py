@@ -1,0 +1,137 @@
+"""`bnlab.generate`: a model as source that builds with no Python and no bnlab."""
+
+import hashlib
+import os
+import re
+import tempfile
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from bnlab.codegen import render
+from bnlab.codegen.lowering.schedule import require_target
+from bnlab.codegen.operators.trace import Undecided
+from bnlab.dtypes import FLOATS
+from bnlab.errors import InputError, ModelError
+from bnlab.graph.load import Source
+from bnlab.graph.tracer import Graph, Traced
+from bnlab.standalone import header, selfcheck
+from bnlab.standalone.weights import Weights
+
+EMBED_UP_TO = 1 << 18  # bytes of weights that "auto" puts in the header
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The files that were written. As a path, it is the header's."""
+
+    header: Path
+    main: Path
+    weights: Path | None
+    namespace: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def __fspath__(self) -> str:
+        return str(self.header)
+
+
+def generate(
+    source: Source,
+    directory: str | os.PathLike[str],
+    *,
+    target: str = "cuda",
+    name: str | None = None,
+    weights: str = "auto",
+    fuse: bool = True,
+) -> Generated:
+    """Write a header with a `Session` class, and a main that checks it, into `directory`.
+
+    `name` names the files and the namespace `bnlab_<name>`; the default is the model file's stem.
+    `weights` is "embed", "file", or "auto" to embed up to 256 KiB.
+    """
+    language = require_target(target)
+    if weights not in ("auto", "embed", "file"):
+        raise InputError(f"Unknown weights={weights!r}. Use 'embed', 'file' or 'auto'.")
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9_]{1,100}", name):
+        raise InputError(
+            f"The name {name!r} goes into C++. Use up to 100 ASCII letters, digits and underscores."
+        )
+    graph = Graph(source)
+    traced = _trace(graph)
+    name = name or _default_name(source)
+    program = traced.schedule(language, fuse=fuse, library=False).program
+    packed = Weights.of(program)
+    embed = weights == "embed" or (weights == "auto" and len(packed.data) <= EMBED_UP_TO)
+
+    folder, cuda = Path(directory), language == "cuda"
+    result = Generated(
+        header=folder / f"{name}.{'cuh' if cuda else 'hpp'}",
+        main=folder / f"{name}_main.{'cu' if cuda else 'cpp'}",
+        weights=None if embed else folder / f"{name}.{language}.weights",
+        namespace=f"bnlab_{name}",
+        inputs=tuple(each.name for each in graph.signature.inputs),
+        outputs=graph.output_names,
+    )
+    common = {
+        "namespace": result.namespace,
+        "header": result.header.name,
+        "weights_file": result.weights and result.weights.name,
+        "cuda": cuda,
+    }
+    body = header.body(program, traced, packed, common)
+    version = hashlib.sha256(body.encode()).hexdigest()[:12]
+    macros = dict.fromkeys(re.findall(r"^#define (\w+)", body, re.MULTILINE))
+    text = render.template(
+        "standalone/header.j2",
+        body=body,
+        version=version,
+        macros=macros,
+        includes=render.includes(program),
+        **common,
+    )
+    main = render.template("standalone/main.j2", check=selfcheck.build(traced), **common)
+    files = {result.header: f"{text}\n".encode(), result.main: f"{main}\n".encode()}
+    _write(folder, files | ({result.weights: packed.data} if result.weights else {}))
+    return result
+
+
+def _trace(graph: Graph) -> Traced:
+    try:
+        traced = graph.trace()
+    except Undecided as reason:
+        raise ModelError(
+            f"Can't write standalone code, since {reason}. Export the model with that fixed, or use "
+            "bnlab.compile, which decides at each call."
+        ) from None
+    for name, tensor in zip(graph.output_names, traced.outputs, strict=True):
+        if tensor.dtype not in FLOATS:
+            raise ModelError(
+                f"Output {name!r} is {tensor.dtype}, and standalone code returns floating-point tensors only. "
+                "Remove that output."
+            )
+    return traced
+
+
+def _default_name(source: Source) -> str:
+    stem = "" if isinstance(source, onnx.ModelProto) else Path(source).stem
+    plain = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    return "_".join(re.findall(r"[A-Za-z0-9]+", plain))[:100] or "model"
+
+
+def _write(folder: Path, files: Mapping[Path, bytes]) -> None:
+    """Nothing is replaced until every file has been written in full."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as aside:
+            for path, data in files.items():
+                Path(aside, path.name).write_bytes(data)
+            for path in files:
+                Path(aside, path.name).replace(path)
+    except OSError as error:
+        raise InputError(
+            f"Can't write to '{folder}': {error.strerror}. Name a folder that you can write to."
+        ) from error

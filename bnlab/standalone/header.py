@@ -1,0 +1,53 @@
+"""The text inside a standalone header's namespace: kernels, weights and the Session class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bnlab.codegen import render
+from bnlab.codegen.host import Host
+from bnlab.codegen.operators.dims import is_static, quotient, text
+from bnlab.codegen.operators.work import Tensor
+from bnlab.codegen.program import Program
+from bnlab.dtypes import C_NAMES
+from bnlab.graph.tracer import Traced
+from bnlab.standalone.weights import Weights
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output, as C text."""
+
+    name: str
+    type: str
+    size: str
+    shape: str
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> "Port":
+        return cls(name, C_NAMES[tensor.dtype], str(tensor.size), text(tensor.shape))
+
+
+def body(program: Program, traced: Traced, weights: Weights, common: Mapping[str, object]) -> str:
+    cuda = program.target == "cuda"
+    return render.template(
+        "standalone/session.j2",
+        # Internal linkage, so that any number of models and source files link into one program.
+        kernels=render.kernels(program).replace('extern "C" __global__', "static __global__"),
+        entry_point="" if cuda else render.entry_point(program, "static inline"),
+        host=Host(program) if cuda else None,
+        weights=weights,
+        inputs=[Port.of(f"input{i}", tensor) for i, tensor in enumerate(traced.inputs)],
+        outputs=[Port.of(f"output{i}", tensor) for i, tensor in enumerate(traced.outputs)],
+        sizes=[str(size) for size in traced.sizes],
+        conditions=[*(f"{size} >= 0" for size in traced.sizes), *map(str, traced.conditions)],
+        deduced=_deduced(traced),
+        **common,
+    )
+
+
+def _deduced(traced: Traced) -> str | None:
+    """C for the only dynamic size, where an input's length gives it."""
+    for i, tensor in enumerate(traced.inputs if len(traced.sizes) == 1 else ()):
+        if is_static([each := quotient(tensor.size, traced.sizes[0])]) and each != 0:
+            return f"input{i}.size() / {each}"
+    return None

@@ -1,0 +1,106 @@
+"""Models and expected outputs that other projects wrote: ONNX's node tests, and the files of BNLAB_ONNX_FILES."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx import compose, helper, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+import bnlab
+from bnlab import onnx_backend, peers
+from bnlab.codegen.operators import OPERATORS
+from bnlab.dtypes import FLOATS
+from bnlab.verify.files import load_array
+
+
+def exclusion(case):
+    """Why a node test of a supported operator doesn't run, or None. docs/compile.md has the same list."""
+    graph, (inputs, _) = case.model.graph, case.data_sets[0]
+    values = [*graph.input, *graph.output]
+    if not all(value.type.HasField("tensor_type") for value in values):
+        return "sequences and optionals"
+    types = [helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in values]
+    if any((dtype not in FLOATS and dtype.kind not in "iub") or "8_" in dtype.name for dtype in types):
+        return "strings, and types of 8 bits or fewer that NumPy lacks"
+    if graph.node[0].op_type == "Dropout" and len(inputs) == 3 and inputs[2] and inputs[1]:
+        return "random output"
+    return None
+
+
+def arrays_of(items):
+    return [numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else np.asarray(a) for a in items]
+
+
+@cache
+def node_tests():
+    """By operator. Expanded forms are left out: they test a function's body, not the operator."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the cases overflow on purpose
+        cases = collect_testcases(None)
+    found = {}
+    for case in cases:
+        if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
+            found.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return {name: found[name] for name in (*OPERATORS, "Constant")}
+
+
+def side_by_side(cases):
+    """The cases as one model, so that they cost one run of the C++ compiler between them."""
+    graph = helper.make_graph([], "all", [], [])
+    for case in cases:
+        part = compose.add_prefix_graph(case.model.graph, f"{case.name}/")
+        for field in ("node", "input", "output", "initializer"):
+            getattr(graph, field).extend(getattr(part, field))
+    return helper.make_model(graph, opset_imports=cases[0].model.opset_import)
+
+
+@pytest.mark.parametrize("operator", [*OPERATORS, "Constant"])
+def test_onnx_node_tests(backend, operator):
+    by_opset = {}
+    for case in node_tests()[operator]:
+        if not exclusion(case):
+            by_opset.setdefault(case.model.opset_import[0].version, []).append(case)
+    assert by_opset
+    for cases in by_opset.values():
+        prepared = onnx_backend.prepare(side_by_side(cases), backend=backend, poison=True)
+        outputs = list(prepared.run([a for case in cases for a in arrays_of(case.data_sets[0][0])]))
+        for case in cases:
+            expected = arrays_of(case.data_sets[0][1])
+            ours, outputs = outputs[: len(expected)], outputs[len(expected) :]
+            try:
+                Runner.assert_similar_outputs(expected, ours, case.rtol, case.atol)
+            except AssertionError as error:
+                pytest.fail(f"{case.name}: {error}")
+
+
+def test_the_rest_of_the_adapter():
+    assert onnx_backend.supports_device("CPU")
+    assert onnx_backend.supports_device("CUDA") == (bnlab.cuda_backend() == "cuda")
+    x = np.float32([-1, 2])
+    outputs = onnx_backend.run_node(helper.make_node("Add", ["x", "x"], ["y"]), [x, x])
+    assert outputs["y"].tolist() == outputs[0].tolist() == [-2, 4]
+
+
+def test_other_projects_files(backend, onnx_files):
+    paths = [path for path in sorted(onnx_files.glob("*/*/model.onnx")) if path.parent.name != "mnist"]
+    assert len(paths) >= 14
+    rng = np.random.default_rng(0)
+    for path in paths:
+        model, data = bnlab.compile(path, backend=backend, poison=True), path.parent / "test_data_set_0"
+        if data.exists():
+            inputs, expected = (
+                [*map(load_array, sorted(data.glob(f"{k}_*.pb")))] for k in ("input", "output")
+            )
+        else:
+            proto = onnx.load(path)
+            shapes = [[dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in proto.graph.input]
+            inputs = [rng.uniform(0.5, 2, shape).astype(np.float32) for shape in shapes]
+            expected = peers.session("onnxruntime", proto)(dict(zip(model.input_names, inputs, strict=True)))
+        outputs = model(*inputs)
+        for ours, theirs in zip(outputs if len(expected) > 1 else [outputs], expected, strict=True):
+            assert ours.shape == theirs.shape, path
+            assert np.abs(ours - theirs).max() <= 1e-6 * np.abs(theirs).max(), path

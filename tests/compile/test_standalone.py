@@ -1,0 +1,162 @@
+"""Generated source builds with a compiler alone, and checks itself."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+import bnlab
+from bnlab.runtime import cxx
+from tests.compile.graphs import Builder, every_kernel, exact, mlp
+
+
+def build(command, folder):
+    result = subprocess.run([*map(str, command)], cwd=folder, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def cpp(folder, *arguments):
+    build([*cxx.compiler(), "-std=c++17", "-O1", "-Wall", "-Wno-psabi", *arguments, "-o", "program"], folder)
+
+
+def nvcc(folder, *arguments):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    build(["nvcc", "-std=c++17", *arguments, "-o", "program"], folder)
+
+
+def run(folder, *arguments):
+    return subprocess.run([folder / "program", *arguments], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_cpp_checks_itself(tmp_path, dtype):
+    """With no -march, so this also covers the paths for processors without AVX."""
+    made = bnlab.generate(every_kernel(dtype)[0], tmp_path, target="cpp")
+    cpp(tmp_path, made.main)
+    result = run(tmp_path)
+    assert (result.returncode, result.stdout.count("PASS")) == (0, 9), result.stdout
+
+
+def test_the_check_fails_on_a_wrong_kernel(tmp_path):
+    made = bnlab.generate(mlp(4, 6, 2), tmp_path, target="cpp")
+    text = made.header.read_text()
+    made.header.write_text(
+        text.replace("(x - line.mean) * line.slope", "(x - line.mean) * line.slope * 1.001f")
+    )
+    cpp(tmp_path, made.main)
+    result = run(tmp_path)
+    assert (result.returncode, "FAIL" in result.stdout) == (1, True)
+
+
+def test_weights_in_a_file_are_verified(tmp_path):
+    made = bnlab.generate(mlp(4, 6, 2), tmp_path, target="cpp", weights="file")
+    cpp(tmp_path, made.main)
+    assert run(tmp_path).returncode == 0
+    good = made.weights.read_bytes()
+    for bad in (good[:-4], good + b"\0", bytes([good[0] ^ 1]) + good[1:]):
+        made.weights.write_bytes(bad)
+        result = run(tmp_path)
+        assert (result.returncode, "damaged" in result.stderr) == (2, True)
+    assert "Can't open elsewhere" in run(tmp_path, "elsewhere").stderr
+
+
+def test_models_link_into_one_program_even_under_one_name(tmp_path):
+    first, second = mlp(2, 3, 1), mlp(2, 5, 1)
+    bnlab.generate(first, tmp_path / "a", target="cpp")
+    bnlab.generate(second, tmp_path / "b", target="cpp")
+    bnlab.generate(second, tmp_path / "b", target="cpp", name="other")
+    (tmp_path / "one.cpp").write_text("""
+        #include "b/model.hpp"
+        #include "b/other.hpp"
+        float second(const float* x) { return bnlab_model::Session().infer(1, x)[0]; }
+    """)
+    (tmp_path / "two.cpp").write_text("""
+        #include <cstdio>
+        #include "a/model.hpp"
+        #include "b/other.hpp"
+        float second(const float* x);
+        int main() {
+          const std::vector<float> x = {1, 2, 3, 4};
+          const auto y = bnlab_model::Session().infer(x);
+          std::printf("%.8g %.8g %.8g %.8g", y[0], y[1], second(x.data()), bnlab_other::Session().infer(x)[1]);
+          try { bnlab_model::Session().infer(std::vector<float>(3)); } catch (const std::invalid_argument&) { return 0; }
+          return 1;
+        }
+    """)
+    cpp(tmp_path, "one.cpp", "two.cpp")
+    result, x = run(tmp_path), np.float32([[1, 2], [3, 4]])
+    assert result.returncode == 0
+    expected = np.concatenate([*exact(first, x), *exact(second, x)]).ravel()
+    np.testing.assert_allclose(np.array(result.stdout.split(), float), expected, atol=1e-5)
+
+
+def training_model():
+    g = Builder(15)
+    return g.model(*g.bn(g.input(["n", 3, "length"]), 3, outputs=3, training_mode=1))
+
+
+def test_two_cuda_models_compile_and_link(tmp_path):
+    made = bnlab.generate(every_kernel(np.float16)[0], tmp_path, weights="file")
+    bnlab.generate(training_model(), tmp_path, name="other")
+    with made.main.open("a") as main:
+        main.write('#include "other.cuh"\nvoid use(float* x) { bnlab_other::Session().infer(2, 2, x); }\n')
+    nvcc(tmp_path, made.main)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "proto", [every_kernel(np.float32)[0], training_model()], ids=["inference", "training"]
+)
+def test_cuda_checks_itself(tmp_path, proto):
+    nvcc(tmp_path, "-arch=native", bnlab.generate(proto, tmp_path).main)
+    result = run(tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_refusals_write_nothing(tmp_path):
+    g = Builder()
+    by_value = g.model(g("Reshape", g.input([4]), g.input([2], np.int64)))
+    for proto, options, message in [
+        (by_value, {}, "value of input 'x1'"),
+        (mlp(2, 1), {"name": "a;b"}, "letters, digits"),
+        (mlp(2, 1), {"weights": "both"}, "'embed', 'file'"),
+        (mlp(2, 1), {"target": "c"}, "'cuda' or 'cpp'"),
+    ]:
+        with pytest.raises(bnlab.BnlabError, match=message):
+            bnlab.generate(proto, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "out").touch()
+    with pytest.raises(bnlab.BnlabError, match="Can't write"):
+        bnlab.generate(mlp(2, 1), tmp_path / "out")
+
+
+def test_the_command_prints_a_build_line_that_works(cli, tmp_path):
+    path = tmp_path / "modèle $(1).onnx"
+    onnx.save(training_model(), path)
+    result = cli("generate", path, tmp_path / "a b", "--target", "cpp", "--weights", "file", "--json")
+    report = json.loads(result.out)
+    assert (result.code, report["session"]) == (0, "bnlab_modele_1::Session")
+    assert (
+        subprocess.run(report["check"], shell=True, capture_output=True, text=True).stdout.count("PASS") == 3
+    )
+
+
+def test_the_run_command(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    proto, x = mlp(2, 3, 1), np.float32([[1, 2], [3, 4]])
+    onnx.save(proto, "m.onnx")
+    np.save("x.npy", x)
+    np.save("right.npy", exact(proto, x)[0])
+    np.save("wrong.npy", exact(proto, x)[0] + 0.01)
+    result = cli("run", "m.onnx", "x.npy", "-o", "y.npz", "--plan")
+    assert (result.code, "cpu back end" in result.out, "dense_chain2" in result.out) == (0, True, True)
+    assert bnlab.compare("y.npz", "right.npy").ok
+    assert json.loads(cli("run", "m.onnx", "x0=x.npy", "--expect", "right.npy", "--plan", "--json").out)["ok"]
+    assert cli("run", "m.onnx", "x.npy", "--expect", "wrong.npy").code == 1
+    for arguments in (["x0=x.npy", "-o", "x.npy"], ["x.npy", "-o", "y.txt"], ["right.npy"], []):
+        assert cli("run", "m.onnx", *arguments).code == 2
+    assert np.array_equal(np.load("x.npy"), x)
