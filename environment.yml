@@ -11,15 +11,17 @@ dependencies:
   - cffi
   - cuda-core
   - cupy>=14
+  - huggingface_hub
   - ipywidgets
   - jupyterlab
   - matplotlib
-  - ml_dtypes
+  - ml_dtypes>=0.5,!=0.7.0
   - nbmake
   - numpy>=2
   - onnx>=1.19
   - onnxruntime>=1.22
   - pytorch>=2.6
+  - safetensors
   - scikit-learn
   - pip
   - pip:
