@@ -23,7 +23,9 @@ def version() -> str:
         raise BackendError(f"NVRTC was not found. Install it: pip install {_PACKAGE}") from error
 
 
-def build(source: str, arch: str, output: str = "cubin", logs: Any = None, **options: Any) -> Any:
+def build(
+    source: str, arch: str, output: str = "cubin", logs: Any = None, names: Any = (), **options: Any
+) -> Any:
     """A cuda.core ObjectCode, uncached. `options` are those of cuda.core.ProgramOptions."""
     version()
     core = require("cuda.core", "Compiling CUDA", _PACKAGE)
@@ -32,7 +34,7 @@ def build(source: str, arch: str, output: str = "cubin", logs: Any = None, **opt
         raise BackendError("CUDA's headers were not found. Install them: pip install 'cuda-toolkit[cudart]'")
     settings = core.ProgramOptions(arch=arch, std="c++17", include_path=headers, **options)
     try:
-        return core.Program(source, "c++", settings).compile(output, logs=logs)
+        return core.Program(source, "c++", settings).compile(output, name_expressions=names, logs=logs)
     except Exception as error:  # cuda.core's error classes are private
         raise CompileError(f"NVRTC rejected the source:\n{error}") from None
 

@@ -16,7 +16,8 @@ _KERNEL = (
     "-fno-diagnostics-show-caret",
 )
 # The compiler reports each access to native/memory.cpp. Split structs would be reported piece by piece.
-_CHECKED = ("-DEMU_CHECKED", "-g1", "-fsanitize=thread,alignment,bounds")
+# With DWARF 5, addr2line 2.40 names the wrong file.
+_CHECKED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4", "-fsanitize=thread,alignment,bounds")
 _CHECKED_GCC = ("-fno-tree-sra", "-fstack-clash-protection", "--param=tsan-instrument-func-entry-exit=0")
 
 
@@ -50,25 +51,24 @@ def _scheduler(checked: bool) -> Path:
 
 def explain(log: str, source: str) -> str:
     """A compiler's first errors, each at the user's own line, which is quoted."""
-    lines = source.split("\n")
+    lines, entries = source.split("\n"), log.splitlines()
     place = re.compile(rf"{re.escape(FILE)}[:(](\d+)")
-    entries = log.splitlines()
     found: dict[str, None] = {}
+    elsewhere = []
     for i, entry in enumerate(entries):
         if not (error := re.search(r"\berror(?: #[\w-]+)?: (.*)", entry)):
             continue
+        message = re.sub(r"emu::math::|emu_var_", "", error[1])
         # An error inside one of the emulator's headers comes with the line that led there.
-        near = (place.search(other) for other in [entry, *entries[max(i - 1, 0) : i + 4]])
-        message = error[1].replace("emu::math::", "").replace("emu_var_", "")
-        if entry.startswith("entry") and found:
+        if not (at := next(filter(None, map(place.search, [entry, *entries[max(i - 1, 0) : i + 4]])), None)):
+            elsewhere.append(message)
             continue
-        if re.search(r"__\w+\W+ (was not declared|is undefined)|undeclared identifier '__", message):
-            message += (
-                " (misspelt, missing its #include, or an intrinsic that this back end does not support)"
-            )
-        if at := next(filter(None, near), None):
-            line = min(int(at[1]), len(lines))
-            found[f"{FILE}:{line}: error: {message}\n  line {line} | {lines[line - 1].strip()}"] = None
-        else:
-            found[f"error: {message}"] = None
-    return "The kernel does not compile:\n" + ("\n".join(list(found)[:5]) or log)
+        line = min(int(at[1]), len(lines))
+        unknown = re.search(r"(\w+)\W+ (?:was not declared|is undefined)", message)
+        if unknown and re.search(rf"\b{unknown[1]}\s*[(<]", lines[line - 1]):
+            message += " (misspelt, missing its #include, or a function that this back end does not support)"
+        found[f"{FILE}:{line}: error: {message}\n  line {line} | {lines[line - 1].strip()}"] = None
+    if elsewhere and not found:
+        found[elsewhere[0]] = None
+        found['Check the name: it needs its namespace and template arguments, as in "ns::k<float>".'] = None
+    return "The kernel does not compile:\n" + ("\n".join(list(found)[:4]) or log)

@@ -1,6 +1,7 @@
 """A compiled CUDA text whose every access is checked for bounds, alignment and order, and can be recorded."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from bnlab.runtime.emulator.module import Module
 from bnlab.runtime.emulator.spans import spans
 
 MAX_RECORDS = 2_000_000
+MAX_BLOCKS, MAX_THREADS = 2**26, 2**32  # in a launch: more would run for many minutes
 # emu::Record of native/memory.cpp; `line` is filled in here.
 RECORD = np.dtype(
     [("block", "i8"), ("offset", "i8")]
@@ -51,6 +53,12 @@ class CheckedModule(Module):
         return (ctypes.c_char * 2**20).in_dll(self.library, "emu_printed").value.decode(errors="replace")
 
     def _launch(self, name: str, grid: Dim3, block: Dim3, args: Sequence[Any], shared: int) -> Findings:
+        if math.prod(grid) > MAX_BLOCKS or math.prod(grid + block) > MAX_THREADS:
+            raise KernelError(
+                f"Grid {grid} with block {block} is legal, but too large for the emulator, "
+                "which checks at most "
+                f"{MAX_BLOCKS:,} blocks and {MAX_THREADS:,} threads. Try {name} on a smaller case."
+            )
         library, size = self.library, ctypes.c_size_t
         library.emu_buffer.restype = ctypes.c_void_p
         library.emu_written.restype = library.emu_region.restype = ctypes.c_bool
@@ -97,5 +105,5 @@ class CheckedModule(Module):
         facts, buffers = faults.Fault(), list[Buffer]()
         while self.library.emu_region(len(buffers), ctypes.byref(facts)):
             name = facts.text.decode(errors="replace")
-            buffers.append(Buffer(name, facts.kind == b"shared", facts.extent, facts.item, facts.offset))
+            buffers.append(Buffer(name, facts.kind == b"shared", facts.extent, facts.item, facts.skew))
         return buffers

@@ -7,35 +7,53 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from bnlab.errors import KernelError
 from bnlab.runtime.emulator.limits import MAX_SHARED, Dim3
 from bnlab.runtime.emulator.source import FILE
 
 _NUMBERS = (
     "block thread line site access other_block other_thread other_line other_site other_access "
-    "offset bytes extent item count"
+    "offset bytes extent item skew count"
 )
+SIGNALS = (b"crash", b"division", b"stack", b"timeout")
 _VERBS = ("reads", "writes", "atomically updates", "atomically updates")
 _SIMPLE = {
     "assert": "Assertion failed in {kernel}: {who} found `{text}` false.",
     "trap": "Trap in {kernel}: {who} called __trap().",
     "crash": "Crash in {kernel}: {who} stopped with the signal '{text}'.",
     "division": "Crash in {kernel}: {who} divides an integer by zero. A GPU would go on with a wrong value.",
-    "stack": "Crash in {kernel}: {who} overflowed its stack. Look for endless recursion or a huge local array.",
+    "stack": (
+        "Crash in {kernel}: {who} overflowed its stack. Look for endless recursion or a huge local array."
+    ),
     "timeout": (
-        "Timeout in {kernel}: {who} was still running when the block's time ran out. Look for an endless loop, "
+        "Timeout in {kernel}: {who} was still running when the block's time ran out. "
+        "Look for an endless loop, "
         "or a wait for a thread that has not run yet; if the block is just slow, pass a larger timeout=."
     ),
-    "mask": "Bad warp mask in {kernel}: {who} calls a _sync function with mask {count:#010x}, which omits its lane.",
+    "mask": (
+        "Bad warp mask in {kernel}: {who} calls a _sync function with mask {count:#010x}, "
+        "which omits its lane."
+    ),
     "width": "Bad shuffle in {kernel}: {who} passes width {count}. It must be a power of two, up to 32.",
-    "launch bounds": "Illegal launch of {kernel}: its __launch_bounds__ allow at most {count} threads in a block.",
-    "shared": f"Illegal launch of {{kernel}}: it uses {{count}} bytes of shared memory, and a block has {MAX_SHARED}.",
+    "launch bounds": (
+        "Illegal launch of {kernel}: its __launch_bounds__ allow at most {count} threads in a block."
+    ),
+    "shared": (
+        f"Illegal launch of {{kernel}}: it uses {{count}} bytes of shared memory, "
+        f"and a block has {MAX_SHARED}."
+    ),
     "record": "{kernel} makes more than {count:,} accesses, too many to record. Record a smaller launch.",
     "memory": "The emulator ran out of memory in {kernel}. Launch it on smaller arrays.",
     "absent lane": (
-        "Undefined value in {kernel}: {who} shuffles from lane {count}, which is outside the mask or the block. "
+        "Undefined value in {kernel}: {who} shuffles from lane {count}, "
+        "which is outside the mask or the block. "
         "The emulator gives NaN (or -1), where a GPU gives anything."
     ),
 }
+
+
+class Crash(KernelError):
+    """A signal cut the kernel short, so this process's state is in doubt."""
 
 
 class Fault(ctypes.Structure):
@@ -96,9 +114,14 @@ class Story:
         start = f"Out-of-bounds access in {self.kernel}: {self.who} {_VERBS[fault.access]}"
         if not fault.item:
             where = "through a null pointer" if 0 <= fault.offset < 2**24 else "outside every buffer"
-            return f"{start} {where}, at address {fault.offset % 2**64:#x}. Check the pointer, and the index for overflow."
+            return (
+                f"{start} {where}, at address {fault.offset % 2**64:#x}. Check the pointer, "
+                "and the index for overflow."
+            )
         remedy = "Guard the index, or check the sizes that you pass."
-        if not fault.extent:
+        if fault.offset > fault.extent + 2**31:
+            remedy = "An unsigned index, such as threadIdx.x - 1, has gone below zero."
+        elif not fault.extent:
             remedy = "If it is `extern __shared__`, give its size in bytes as shared=."
         size = f"{fault.extent // fault.item} elements ({fault.extent} bytes)"
         return f"{start} {self._element()}, but {self.text} has {size}. {remedy}"
@@ -117,6 +140,8 @@ class Story:
     def _alignment(self) -> str:
         fault = self.fault
         where = f"{self._element()} (byte {fault.offset})" if fault.item else "a local variable"
+        if fault.skew:
+            where += f", in a view that itself starts {fault.skew} bytes off alignment,"
         return (
             f"Misaligned access in {self.kernel}: {self.who} uses {where} as a type that needs an address "
             f"divisible by {fault.count}. Use vectors only where the array's start and the offset are both "
@@ -143,7 +168,8 @@ class Story:
 
     def _unwritten(self) -> str:
         return (
-            f"Undefined value in {self.kernel}: {self.who} reads shared {self._element()}, which no thread has "
+            f"Undefined value in {self.kernel}: {self.who} reads shared {self._element()}, "
+            "which no thread has "
             "written. The emulator gives NaN (or -1), where a GPU gives anything."
         )
 
@@ -155,13 +181,15 @@ class Story:
     def _barrier(self) -> str:
         return (
             f"Divergent barrier in {self.kernel}: only some threads reach the __syncthreads() on line "
-            f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. Every thread of a "
+            f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. "
+            "Every thread of a "
             "block must reach the same barrier: move it out of the branch, and don't return before it."
         )
 
     def _warp(self) -> str:
         return (
-            f"Divergent warp barrier in {self.kernel}: only some lanes of the mask reach the _sync call on line "
+            f"Divergent warp barrier in {self.kernel}: only some lanes of the mask reach the _sync call "
+            "on line "
             f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. "
             "Move the call out of the branch, or narrow its mask."
         )

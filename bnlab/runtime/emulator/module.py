@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.errors import InputError, KernelError
+from bnlab.errors import CompileError, InputError, KernelError
 from bnlab.runtime.emulator import faults, signature
 from bnlab.runtime.emulator.build import build
 from bnlab.runtime.emulator.limits import Dim3, check_launch
@@ -36,8 +36,11 @@ class Module:
         entries = entries or list(names)
         self.source = source
         self.path = build(source, entries, self.checked, prelude)
-        with _turn:
-            self.library = ctypes.CDLL(str(self.path))
+        try:
+            with _turn:
+                self.library = ctypes.CDLL(str(self.path))
+        except OSError as error:
+            raise CompileError(f"The kernel does not link. Is a function never defined? {error}") from None
         self.library.emu_launch.restype = ctypes.c_bool
         self.entries = {name: self.library[f"emu_run_{i}"] for i, name in enumerate(entries)}
         self.parameters = {}
@@ -48,7 +51,7 @@ class Module:
             self.parameters[name] = signature.decode(codes, names.get(signature.plain(name), []))
 
     def launch(self, name: str, grid: Any, block: Any, args: Sequence[Any], shared: int = 0) -> Any:
-        """Run a kernel. A pointer takes a NumPy array, an address or None; a number takes the parameter's type."""
+        """Run a kernel. A pointer takes a NumPy array, an address or None; numbers are converted."""
         grid, block = check_launch(name, grid, block, shared)
         if name not in self.entries:
             raise InputError(f"No kernel is named {name!r}. The source has: {', '.join(self.entries)}.")
@@ -61,7 +64,8 @@ class Module:
         values = [_value(arg, parameter) for arg, parameter in zip(args, self.parameters[name], strict=True)]
         pointers = (ctypes.c_char_p * len(values))(*values)
         if self.library.emu_launch(self.entries[name], pointers, (ctypes.c_uint * 6)(*grid, *block)):
-            raise KernelError(self._explain("emu_fault", name, grid, block))
+            crashed = faults.Fault.in_dll(self.library, "emu_fault").kind in faults.SIGNALS
+            raise (faults.Crash if crashed else KernelError)(self._explain("emu_fault", name, grid, block))
 
     def _explain(self, which: str, name: str, grid: Dim3, block: Dim3) -> str:
         fault = faults.Fault.in_dll(self.library, which)

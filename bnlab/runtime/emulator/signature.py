@@ -16,6 +16,10 @@ class Parameter:
     const: bool
     size: int  # of a value, in bytes
 
+    def __str__(self) -> str:
+        kind = self.dtype.name if self.dtype is not None else "any" if self.pointer else "struct"
+        return f"{self.name}: {kind}{' array' * self.pointer}"
+
 
 def decode(codes: Sequence[int], names: Sequence[str]) -> tuple[Parameter, ...]:
     if len(names) != len(codes):  # a macro or a parameter pack hid them

@@ -77,9 +77,9 @@ def _refusal(source: str, position: int, name: str, feature: str) -> CompileErro
 
 
 def _shared_variables(code: str) -> Iterator[tuple[int, int, str]]:
-    """`__shared__ float a[8];` becomes `static float emu_var_a[8]; EMU_STATIC(a);` (see native/cuda.h)."""
-    pattern = r"(?:\b(?:extern|static|volatile|__device__)\s+|\b(?:__align__|alignas)\s*\([^;\n]*?\)\s*)*\b__shared__\b"
-    for match in re.finditer(pattern, code):
+    """`__shared__ float a[8];` becomes `static float EMU_VAR(a)[8]; EMU_STATIC(a);` (see native/cuda.h)."""
+    specifier = r"\b(?:extern|static|volatile|__device__)\s+|\b(?:__align__|alignas)\s*\([^;\n]*?\)\s*"
+    for match in re.finditer(rf"(?:{specifier})*\b__shared__\b", code):
         start = match.start()
         logical_line = re.split(r"(?<!\\)\n", code[:start])[-1]
         ends = r";|(?<!\\)\n|\Z" if logical_line.lstrip().startswith("#") else r";|\Z"
@@ -98,7 +98,7 @@ def _shared_variables(code: str) -> Iterator[tuple[int, int, str]]:
                 raise _refusal(
                     code, start, "__shared__", "this form of declaration (CUDA allows no initial value)"
                 )
-            text = f"{text[: offset + at]}emu_var_{text[offset + at :]}"
+            text = f"{text[: offset + at]}EMU_VAR({name}){text[offset + at + len(name) :]}"
             follow += f"; EMU_{'DYNAMIC' if dynamic else 'STATIC'}({name})"
         yield start, end, ("typedef " if dynamic else "__align__(64) static ") + text + follow
 

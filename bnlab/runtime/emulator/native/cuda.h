@@ -50,6 +50,7 @@ using emu::blockDim, emu::blockIdx, emu::gridDim, emu::threadIdx;
 constexpr int warpSize = 32;
 
 // source.py renames each __shared__ variable to emu_var_<name>, and follows it with one of these.
+#define EMU_VAR(name) emu_var_##name
 #define EMU_ITEM(T) sizeof(typename emu::Element<T>::type)
 extern "C" {
 EMU_EXPORT emu::Label emu_label = {"dynamic shared memory", 1};
@@ -75,8 +76,8 @@ __attribute__((no_sanitize("thread"))) inline int emu_name(const char* name, siz
 #endif
 
 #define EMU_ENTRY(id, ...)                                                                           \
-  extern "C" EMU_EXPORT __attribute__((no_sanitize("thread", "alignment"))) void emu_run_##id(void** values) { \
-    emu::call(&__VA_ARGS__, values);                                                                 \
+  extern "C" EMU_EXPORT __attribute__((no_sanitize("thread", "alignment"))) void emu_run_##id(void** emu_values) { \
+    emu::call(&__VA_ARGS__, emu_values);                                                                 \
   }                                                                                                  \
   extern "C" EMU_EXPORT const size_t* emu_signature_##id() {                                         \
     return emu::list(bnlab::Signature<decltype(&__VA_ARGS__)>::type());                              \

@@ -24,7 +24,7 @@ static bool allocate(Region& region, const char* name, size_t bytes, size_t item
   size_t gap = GAP + (bytes & ~(GAP - 1)) * 4;
   void* space = mmap(0, 2 * gap + bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (space == MAP_FAILED || mprotect((char*)space + gap, skew + bytes + 1, PROT_READ | PROT_WRITE)) return false;
-  region = {(char*)space + gap + skew, bytes, item, gap + skew, 0, 0, shared};
+  region = {(char*)space + gap + skew, bytes, item, gap, skew, 0, 0, shared};
   snprintf(region.name, sizeof region.name, "%s", name);
   return true;
 }
@@ -53,7 +53,9 @@ static Region* nearest(const char* address) {
 static unsigned site_of(const void* return_address) { return (char*)return_address - 1 - library; }
 
 [[noreturn]] static void bad_address(const char* kind, const char* address, size_t bytes, Access how, unsigned site) {
-  if (Region* region = nearest(address)) locate(emu_fault, kind, *region, address - region->data, bytes);
+  Region* region = nearest(address);
+  for (size_t item = 1; !region && item <= 16; item *= 2) region = nearest(address - (item << 32));  // 0u - 1
+  if (region) locate(emu_fault, kind, *region, address - region->data, bytes);
   else describe(emu_fault, kind).offset = (long long)address, emu_fault.bytes = bytes;
   emu_fault.access = how, emu_fault.site = site;
   leave();
@@ -61,6 +63,7 @@ static unsigned site_of(const void* return_address) { return (char*)return_addre
 
 // An address in no active region: a region's first use, a constant or __device__ variable, or a fault.
 __attribute__((noinline)) static bool admit(char* address, size_t bytes, Access how, unsigned site) {
+  if (!host) return false;  // no launch: a library is being loaded
   Region* region = nearest(address);
   if (region && address >= region->data && address + bytes <= region->data + region->bytes) {
     active[active_count++] = region;
@@ -111,10 +114,8 @@ extern "C" {
 // Frees the last launch's buffers and makes ready for a launch from the library that holds `own_label`.
 EMU_EXPORT void emu_reset(const Label* own_label, size_t dynamic_bytes, size_t most_records) {
   for (int i = 0; i < active_count; i++) free(active[i]->cells), active[i]->cells = 0, active[i]->seen = 0;
-  for (int i = 0; i < buffer_count; i++) {
-    size_t skew = buffers[i].gap % GAP;
-    munmap(buffers[i].data - buffers[i].gap, 2 * (buffers[i].gap - skew) + buffers[i].bytes);
-  }
+  for (int i = 0; i < buffer_count; i++)
+    munmap(buffers[i].data - buffers[i].skew - buffers[i].gap, 2 * buffers[i].gap + buffers[i].bytes);
   active_count = buffer_count = 0;
   Dl_info place;
   dladdr(label = own_label, &place);
@@ -135,7 +136,7 @@ EMU_EXPORT bool emu_written(int buffer) { return buffers[buffer].written; }
 EMU_EXPORT size_t emu_records(Record** first) { return *first = records.items, records.size; }
 EMU_EXPORT bool emu_region(int i, Fault* facts) {
   if (i == active_count) return false;
-  locate(*facts, active[i]->shared ? "shared" : "global", *active[i], active[i]->gap % GAP, 0);
+  locate(*facts, active[i]->shared ? "shared" : "global", *active[i], 0, 0);
   return true;
 }
 

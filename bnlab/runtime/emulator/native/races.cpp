@@ -12,7 +12,7 @@ struct Cell { Stamp writer, reader; };
 
 struct Region {  // an argument's buffer, or a __shared__ variable
   char* data;
-  size_t bytes, item, gap;
+  size_t bytes, item, gap, skew;
   Cell* cells;
   int shift;  // a cell covers 2^shift bytes
   bool shared, written;
@@ -69,6 +69,7 @@ static inline bool ordered(Stamp earlier, const Region& region) {
 static Fault& locate(Fault& fault, const char* kind, const Region& region, long long offset, size_t bytes) {
   describe(fault, kind, region.name);
   fault.offset = offset, fault.bytes = bytes, fault.extent = region.bytes, fault.item = region.item;
+  fault.skew = region.skew;
   return fault;
 }
 

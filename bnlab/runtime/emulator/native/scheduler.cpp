@@ -41,7 +41,7 @@ struct Fault {
   char kind[32], text[224];
   long long block, thread, line, site, access;
   long long other_block, other_thread, other_line, other_site, other_access;
-  long long offset, bytes, extent, item, count;
+  long long offset, bytes, extent, item, skew, count;
 };
 struct Thread {
   void* stack;
@@ -266,6 +266,7 @@ extern "C" EMU_EXPORT bool emu_launch(void (*kernel)(void**), void** values, con
   block = 0, gate = {}, ready_count = idle_count = fibers = 0;
   begin_block();
   emu_switch(&host, new_fiber());
+  host = 0;
   return emu_fault.kind[0];
 }
 

@@ -1,0 +1,50 @@
+"""What passes between a Kernel and the child process that runs it."""
+
+from dataclasses import dataclass, field
+
+from bnlab.errors import KernelError
+from bnlab.runtime.emulator.checked import Findings
+from bnlab.runtime.emulator.limits import Dim3
+
+
+@dataclass
+class Memory:
+    """The bytes of one array, or of several that overlap."""
+
+    data: bytearray
+    skew: int  # how far past an aligned address they must start
+
+
+@dataclass(frozen=True)
+class Pointer:
+    memory: int
+    offset: int
+    bytes: int
+    itemsize: int
+
+
+@dataclass
+class Job:
+    source: str
+    name: str
+    grid: Dim3
+    block: Dim3
+    shared: int
+    timeout: float
+    memories: list[Memory]
+    arguments: list[Pointer | bytes | None]
+    record: bool = False
+    timed: bool = False
+
+    def changes(self, after: list[bytes]) -> dict[int, bytes]:
+        return {i: data for i, data in enumerate(after) if data != self.memories[i].data}
+
+
+@dataclass
+class Outcome:
+    changed: dict[int, bytes] = field(default_factory=dict)  # by the memory's index
+    findings: Findings = field(default_factory=Findings)
+    printed: str = ""
+    seconds: float = 0.0
+    error: KernelError | None = None
+    spoilt: bool = False  # the child can't be trusted with another launch

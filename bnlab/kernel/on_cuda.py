@@ -1,0 +1,127 @@
+"""Runs a job on the GPU. This is the child's side: a fault spoils a CUDA context for good."""
+
+import ctypes
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bnlab.errors import CompileError, KernelError
+from bnlab.kernel import portable
+from bnlab.kernel.job import Job, Outcome
+from bnlab.optional import require
+from bnlab.runtime import nvrtc
+from bnlab.runtime.emulator import signature
+from bnlab.runtime.emulator.build import explain, native
+from bnlab.runtime.emulator.source import FILE, kernels
+
+_REPORT = "namespace bnlab { template <class Codes> __global__ void report() {} }"
+_HINT = (
+    'Your arrays are unchanged. Launch with backend="emulator" to learn the thread, the buffer and the line.'
+)
+_REFUSED = (1, 701)  # CUDA_ERROR_INVALID_VALUE and CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+_ROUNDS, _LAUNCHES = 5, 20
+
+
+def build(source: str, name: str, arch: str) -> tuple[bytes, str, tuple[signature.Parameter, ...]]:
+    """The cubin, the kernel's symbol and its parameters. Needs no GPU."""
+    prelude, text = portable.split(source)
+    # The parameters' codes come back inside a mangled name.
+    report = f"bnlab::report<bnlab::Signature<decltype(&{name})>::type>"
+    text = f'{native("signature.h")}{_REPORT}\n{prelude}\n#line 1 "{FILE}"\n{text}\n'
+    try:
+        code = nvrtc.build(text, arch, names=(name, report))
+    except CompileError as error:
+        raise CompileError(explain(str(error), source)) from None
+    codes = [int(digits) for digits in re.findall(rb"L[my](\d+)E", code.symbol_mapping[report])]
+    names = kernels(source).get(signature.plain(name), [])
+    return code.code, code.symbol_mapping[name].decode(), signature.decode(codes, names)
+
+
+@cache
+def _load(source: str, name: str) -> tuple[Any, tuple[signature.Parameter, ...]]:
+    cupy = require("cupy", "The cuda back end")
+    cubin, symbol, found = build(source, name, f"sm_{cupy.cuda.Device().compute_capability}")
+    module = cupy.cuda.Module()
+    module.load(cubin)
+    return module.get_function(symbol), found
+
+
+def parameters(source: str, name: str) -> tuple[signature.Parameter, ...]:
+    return _load(source, name)[1]
+
+
+def launch(job: Job) -> Outcome:
+    cupy = require("cupy", "The cuda back end")
+    function = _load(job.source, job.name)[0]
+    try:
+        copies = [cupy.asarray(np.frombuffer(bytes(m.skew) + m.data + b"\0", np.uint8)) for m in job.memories]
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        return Outcome(
+            error=KernelError(f"The arrays of {job.name} do not fit on the GPU: {error}"), spoilt=True
+        )
+    starts = [copy.data.ptr + m.skew for copy, m in zip(copies, job.memories, strict=True)]
+    args = tuple(
+        # CuPy passes a NumPy array of one element by value, whatever its type.
+        np.frombuffer(a, f"V{len(a)}")
+        if isinstance(a, bytes)
+        else np.uint64(starts[a.memory] + a.offset if a else 0)
+        for a in job.arguments
+    )
+
+    def run(times: int) -> float:
+        """Seconds a launch."""
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        start.record()
+        for _ in range(times):
+            function(job.grid, job.block, args, job.shared)
+        end.record()
+        deadline = time.monotonic() + times * job.timeout
+        while not end.done:
+            if time.monotonic() > deadline:
+                raise KernelError(
+                    f"Timeout in {job.name}: it was still running after {job.timeout:g} s. {_HINT}"
+                )
+            time.sleep(1e-4)
+        cupy.cuda.Device().synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3 / times
+
+    outcome = Outcome()
+    try:
+        outcome.printed = _printed_by(lambda: run(1))
+        after = [copy.get()[m.skew : -1].tobytes() for copy, m in zip(copies, job.memories, strict=True)]
+        outcome.changed = job.changes(after)
+        if job.timed:
+            outcome.seconds = statistics.median(run(_LAUNCHES) for _ in range(_ROUNDS))
+    except KernelError as error:
+        outcome.error = error
+    except (cupy.cuda.driver.CUDADriverError, cupy.cuda.runtime.CUDARuntimeError) as error:
+        if error.status in _REFUSED:
+            message = "Illegal launch of {}: {}. Check its __launch_bounds__, registers and shared memory."
+        else:
+            message = "Crash in {} on the GPU: {}. " + _HINT
+        outcome.error = KernelError(message.format(job.name, error))
+    outcome.spoilt = outcome.error is not None
+    del copies[:]
+    if not outcome.spoilt:
+        cupy.get_default_memory_pool().free_all_blocks()  # the parent may want the memory
+    return outcome
+
+
+def _printed_by(run: Callable[[], object]) -> str:
+    """The driver hands a kernel's printf to the C library's standard output."""
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 1)
+        try:
+            run()
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(2, 1)
+        file.seek(0)
+        return file.read(2**20).decode(errors="replace")

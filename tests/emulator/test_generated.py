@@ -1,0 +1,129 @@
+"""bnlab's own kernels run clean under every check that a user's kernel gets."""
+
+import functools
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import bnlab
+from bnlab import functional
+from bnlab.errors import InputError, KernelError
+from bnlab.functional import prepare
+from bnlab.runtime import emulated
+from bnlab.runtime.emulator.checked import CheckedModule
+
+# planes: whole packs, ragged, scalar, long; columns: whole packs, repeated rows, scalar, long
+SHAPES = [(3, 5, 64), (8, 3, 49), (5, 3, 3), (2, 2, 9000), (70, 24), (72, 3), (33, 5), (3000, 8)]
+load = functools.cache(CheckedModule)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Makes the emulator back end a checked one, and collects the names of the kernels that it runs."""
+    names = set()
+
+    class Watched:
+        def __init__(self, source):
+            self.module = load(source)
+
+        def launch(self, name, *args):
+            assert not self.module.launch(name, *args).warning
+            names.add(name)
+
+    monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(Watched))
+    monkeypatch.setattr(prepare, "_prepared", {})
+    return names
+
+
+def data(rng, shape, dtype="f"):
+    tensors = (rng.normal(3, 1, (3, *shape))).astype(dtype)
+    return *(t.copy() for t in tensors), *(p.copy() for p in rng.uniform(0.5, 2, (4, shape[1])).astype("f"))
+
+
+def layouts(names):
+    return {re.search(r"(planes|columns)(_ragged|_scalar)?|finish", name)[0] for name in names}
+
+
+EVERY_LAYOUT = {"planes", "planes_ragged", "planes_scalar", "columns", "columns_scalar"}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_inference(dtype, launched, rng):
+    for shape in SHAPES:
+        x, residual, _, *parameters = data(rng, shape, dtype)
+        options = {"residual": residual, "activation": "relu"}
+        expected = bnlab.reference.batch_norm(x, *parameters, **options)
+        assert bnlab.compare(
+            bnlab.batch_norm(x, *parameters, backend="emulator", out=x, **options), expected
+        ).ok
+    assert layouts(launched) == EVERY_LAYOUT
+
+
+@pytest.mark.parametrize("strategy", functional.STRATEGIES)
+@pytest.mark.parametrize(
+    ("dtype", "fused"), [(np.float32, False), (ml_dtypes.bfloat16, True), (np.float64, True)]
+)
+def test_training_and_backward(strategy, dtype, fused, launched, rng):
+    for shape in SHAPES:
+        x, residual, dy, scale, bias, *running = data(rng, shape, dtype)
+        options = {"backend": "emulator", "strategy": strategy}
+        forward = {"residual": residual, "activation": "relu"} if fused else {}
+        try:
+            y, mean, _, inv_std = bnlab.batch_norm_train(
+                x, scale, bias, running=tuple(running), **forward, **options
+            )
+        except InputError:  # too long a channel to keep on chip
+            assert strategy == "resident"
+            continue
+        assert bnlab.compare(y, bnlab.reference.batch_norm_train(x, scale, bias, **forward)[0]).ok
+        backward = {"y": y, "activation": "relu", "residual_grad": True} if fused else {}
+        for training in (True, False)[: 1 + (dtype == np.float32)]:
+            arguments = dy, x, scale, mean, inv_std
+            dx = bnlab.batch_norm_backward(*arguments, training=training, **backward, **options)[0]
+            expected = bnlab.reference.batch_norm_backward(*arguments, training=training, **backward)[0]
+            assert bnlab.compare(dx, expected).ok
+    assert layouts(launched) - {"finish"} >= EVERY_LAYOUT - (
+        {"planes_scalar"} if dtype == np.float64 else set()
+    )
+
+
+def test_sums_alone_and_a_misaligned_view(launched, rng):
+    for shape in (3, 5, 64), (70, 24):
+        x, _, dy, *_ = data(rng, shape)
+        x = np.r_[np.float32(0), x.ravel()][1:].reshape(shape)
+        mean, var = functional.moments(x, backend="emulator")
+        functional.gradient_sums(dy, x, mean, var**-0.5, backend="emulator")
+    assert layouts(launched) == {"planes_scalar", "columns_scalar", "finish"}
+
+
+def test_the_checks_do_see_generated_kernels(monkeypatch, rng):
+    def careless(source):
+        return load(source.replace("__syncthreads();", ""))
+
+    monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(careless))
+    monkeypatch.setattr(prepare, "_prepared", {})
+    x, _, _, *parameters = data(rng, (3, 5, 64))
+    with pytest.raises(KernelError, match="Race"):
+        bnlab.batch_norm(x, *parameters, backend="emulator")
+
+
+def test_compiled_model(launched, tmp_path, rng):
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return torch.relu(super().forward(x) + x)
+
+    torch.manual_seed(0)
+    module = nn.Sequential(
+        nn.BatchNorm2d(3), nn.Conv2d(3, 6, 3, stride=2), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(3, 1, 1),
+        Residual(nn.Conv2d(6, 6, 3, padding=1, groups=2), nn.BatchNorm2d(6)),
+        nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Softmax(1),
+    ).eval()  # fmt: skip
+    x = torch.randn(3, 3, 11, 13)
+    model = bnlab.compile(bnlab.export(module, x, tmp_path / "model.onnx"), backend="emulator")
+    assert bnlab.compare(model(x.numpy()), module(x).detach(), rtol=1e-4, atol=1e-6).ok
+    assert len(launched) >= 5
