@@ -124,8 +124,8 @@ class Model(Displayable):
 
     def _in_order(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
         names = self.input_names
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs, named = (), {**inputs[0], **named}
+        if len(inputs) == 1 and isinstance(by_name := inputs[0], Mapping):
+            inputs, named = (), {**by_name, **named}
         remedy = f"The model takes {len(names)}, by position or by name: {', '.join(map(repr, names))}."
         if len(inputs) > len(names):
             raise InputError(f"Got {len(inputs)} inputs. {remedy}")

@@ -9,6 +9,7 @@ import typer
 
 import bnlab
 from bnlab.cli import JsonOption, finish
+from bnlab.graph.outline import check_file
 from bnlab.show import Document, Report, Table
 
 
@@ -45,6 +46,7 @@ def command(
     """Write a header with a Session class, and a self-checking main. They build without Python or bnlab."""
     if directory and output:
         raise typer.BadParameter("Name the folder once: as DIRECTORY or with --output.")
+    check_file(model)  # before the slow imports
     folder = (directory or output or Path("generated")).absolute()
     made = bnlab.generate(model, folder, target=target, name=name, weights=weights, fuse=fuse)
     compiler = ["nvcc", "-arch=native"] if target == "cuda" else ["c++", "-march=native"]

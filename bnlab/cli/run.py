@@ -12,11 +12,9 @@ import typer
 
 import bnlab
 from bnlab.cli import JsonOption, finish
-from bnlab.cli.inputs import read_inputs
 from bnlab.errors import InputError
-from bnlab.plan import Plan
-from bnlab.show import Document, Report, Table, Text
-from bnlab.verify.compare import Comparison
+from bnlab.graph.outline import check_file
+from bnlab.show import Displayable, Document, Report, Table, Text
 
 _SHOWN = 8
 
@@ -35,8 +33,8 @@ class Run(Report):
     backend: str
     outputs: list[Output]
     saved: Path | None
-    plan: Plan | None
-    comparison: Comparison | None
+    plan: Displayable | None
+    comparison: Report | None
 
     @property
     def ok(self) -> bool:
@@ -76,7 +74,7 @@ def command(
         Path | None, typer.Option("--output", "-o", help="Save the outputs: .npz, or .npy for a lone one.")
     ] = None,
     expect: Annotated[
-        list[str] | None, typer.Option(help="Compare with these arrays, given as the inputs are.")
+        Path | None, typer.Option(help="Compare with the arrays in this file or folder.")
     ] = None,
     backend: Annotated[str, typer.Option(help="auto, cpu, cuda or emulator.")] = "auto",
     fuse: Annotated[bool, typer.Option(help="Fuse nodes into one kernel where possible.")] = True,
@@ -84,12 +82,14 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compile an ONNX model and run it on saved arrays."""
+    check_file(model)  # before the slow imports
+    from bnlab.cli.inputs import read_inputs
+
     arguments = [*(inputs or ()), *(more or ())]
     compiled = bnlab.compile(model, backend=backend, fuse=fuse, poison=True)
     names = compiled.output_names
     if output:
-        _check_destination(output, len(names), [str(model), *arguments, *(expect or ())])
-    expected = read_inputs(expect, names, "output") if expect else None
+        _check_destination(output, len(names), [str(model), *arguments, *([str(expect)] if expect else [])])
     results = compiled(**read_inputs(arguments, compiled.input_names))
     arrays = dict(zip(names, results if isinstance(results, tuple) else (results,), strict=True))
     if output:
@@ -98,8 +98,17 @@ def command(
         Output(name, y.shape, str(y.dtype), int((y != y).sum()), y.flat[:_SHOWN].astype(float).tolist())
         for name, y in arrays.items()
     ]
-    comparison = bnlab.compare(arrays, expected) if expected else None
+    comparison = _compare(arrays, expect) if expect else None
     finish(Run(compiled.plan.backend, summary, output, compiled.plan if plan else None, comparison), as_json)
+
+
+def _compare(arrays: Mapping[str, Any], expected: Path) -> Report:
+    from bnlab.verify.files import load_array
+
+    numbered = [expected / f"output_{i}.pb" for i in range(len(arrays))]  # ONNX's test data
+    if all(file.exists() for file in numbered):
+        return bnlab.compare(arrays, dict(zip(arrays, map(load_array, numbered), strict=True)))
+    return bnlab.compare(arrays, expected)
 
 
 def _check_destination(path: Path, outputs: int, sources: list[str]) -> None:
@@ -114,6 +123,8 @@ def _check_destination(path: Path, outputs: int, sources: list[str]) -> None:
 
 
 def _save(arrays: Mapping[str, Any], path: Path) -> None:
+    from bnlab.standalone import write_all
+
     content = io.BytesIO()
     if path.suffix == ".npy":
         np.save(content, *arrays.values())
@@ -122,4 +133,4 @@ def _save(arrays: Mapping[str, Any], path: Path) -> None:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
-    write_whole(content.getvalue(), path)
+    write_all(path.parent, {path: content.getvalue()})

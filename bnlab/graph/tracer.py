@@ -116,7 +116,7 @@ class Graph:
             results = function(t, *inputs, **keywords)
         except ValueError as error:
             raise ModelError(
-                f"Can't compile {title(node)}: {error}. Check the node, and the shapes and types that reach it."
+                f"Can't compile {title(node)}: {error}. Check the node and what reaches it."
             ) from None
         return results if isinstance(results, tuple) else (results,)
 
@@ -170,5 +170,5 @@ def _fold(node: ir.Node, inputs: list[Tensor | None]) -> Tensor | None:
     moved = len(given) if node.op_type == "Concat" else int(node.op_type in constants.MOVES)
     if any(tensor.value is not None and tensor.value.dtype == object for tensor in given[moved:]):
         return None
-    result = constants.evaluate(node, [tensor and tensor.value for tensor in inputs])
+    result = constants.evaluate(node, [tensor.value if tensor else None for tensor in inputs])
     return known(result, given[0].dtype if moved else None)

@@ -95,7 +95,7 @@ def generate(
     )
     main = render.template("standalone/main.j2", check=selfcheck.build(traced), **common)
     files = {result.header: f"{text}\n".encode(), result.main: f"{main}\n".encode()}
-    _write(folder, files | ({result.weights: packed.data} if result.weights else {}))
+    write_all(folder, files | ({result.weights: packed.data} if result.weights else {}))
     return result
 
 
@@ -110,7 +110,7 @@ def _trace(graph: Graph) -> Traced:
     for name, tensor in zip(graph.output_names, traced.outputs, strict=True):
         if tensor.dtype not in FLOATS:
             raise ModelError(
-                f"Output {name!r} is {tensor.dtype}, and standalone code returns floating-point tensors only. "
+                f"Output {name!r} is {tensor.dtype}, and standalone code returns only floating point. "
                 "Remove that output."
             )
     return traced
@@ -122,7 +122,7 @@ def _default_name(source: Source) -> str:
     return "_".join(re.findall(r"[A-Za-z0-9]+", plain))[:100] or "model"
 
 
-def _write(folder: Path, files: Mapping[Path, bytes]) -> None:
+def write_all(folder: Path, files: Mapping[Path, bytes]) -> None:
     """Nothing is replaced until every file has been written in full."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

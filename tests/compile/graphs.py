@@ -1,5 +1,7 @@
 """Small ONNX models for the tests, and an independent float64 judge of them."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -57,7 +59,7 @@ class Builder:
 def mlp(*widths, dtype=np.float32):
     g = Builder(dtype=dtype)
     x = g.input(["batch", widths[0]])
-    for k, n in zip(widths[:-2], widths[1:-1], strict=True):
+    for k, n in pairwise(widths[:-1]):
         x = g("Relu", g.bn(g.linear(x, k, n), n))
     return g.model(g.linear(x, *widths[-2:]))
 

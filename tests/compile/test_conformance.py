@@ -1,4 +1,4 @@
-"""Models and expected outputs that other projects wrote: ONNX's node tests, and the files of BNLAB_ONNX_FILES."""
+"""What other projects wrote: ONNX's node tests, and the files of BNLAB_ONNX_FILES."""
 
 import warnings
 from functools import cache

@@ -155,7 +155,7 @@ def test_outputs_alias_nothing_and_inputs_are_left_alone(backend):
     g = Builder()
     x = g.input([2, 3])
     y, constant = g("Relu", x), g("Identity", g.random(2))
-    proto = g.model(x, y, g("Flatten", y, axis=0), constant)
+    proto = g.model(g("Identity", x), y, g("Flatten", y, axis=0), constant)
     before = proto.SerializeToString()
     model, value = bnlab.compile(proto, backend=backend, poison=True), g.random(2, 3)
     for _ in range(2):

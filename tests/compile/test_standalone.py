@@ -82,8 +82,10 @@ def test_models_link_into_one_program_even_under_one_name(tmp_path):
         int main() {
           const std::vector<float> x = {1, 2, 3, 4};
           const auto y = bnlab_model::Session().infer(x);
-          std::printf("%.8g %.8g %.8g %.8g", y[0], y[1], second(x.data()), bnlab_other::Session().infer(x)[1]);
-          try { bnlab_model::Session().infer(std::vector<float>(3)); } catch (const std::invalid_argument&) { return 0; }
+          const auto z = bnlab_other::Session().infer(x);
+          std::printf("%.8g %.8g %.8g %.8g", y[0], y[1], second(x.data()), z[1]);
+          try { bnlab_model::Session().infer(std::vector<float>(3)); }
+          catch (const std::invalid_argument&) { return 0; }
           return 1;
         }
     """)

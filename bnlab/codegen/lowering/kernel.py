@@ -1,6 +1,6 @@
 """What every kernel family shares: a parameter list, and offsets as C text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ from bnlab.codegen import render
 from bnlab.codegen.expr import Expr, Printer, Size, clamp, minimum, symbol
 from bnlab.codegen.lowering.memory import Memory
 from bnlab.codegen.operators.dims import product, symbols_in
-from bnlab.codegen.program import Buffer, Launch, Target
+from bnlab.codegen.program import Argument, Buffer, Launch, Target
 from bnlab.dtypes import C_NAMES, FLOAT64, SHORT_NAMES, DType, compute_type
 
 THREADS = 256
@@ -52,7 +52,7 @@ class Kernel:
         label: str,
         grid: Size,
         threads: int = 1,
-        headers: Iterable[str] = (),
+        headers: Sequence[str] = (),
         **context: Any,
     ) -> Launch:
         """The template sees `signature`, and the types T, Real and V."""
@@ -69,10 +69,10 @@ class Kernel:
             threads=threads,
             T=C_NAMES[self.dtype],
             Real=C_NAMES[real],
-            V="Real" if cuda else "Doubles" if real == FLOAT64 else "Floats",
+            V="Real" if "vector.h" not in headers else "Doubles" if real == FLOAT64 else "Floats",
             **context,
         )
-        arguments = (*(buffer for _, buffer in self._pointers.values()), *self._sizes)
+        arguments: tuple[Argument, ...] = (*(buffer for _, buffer in self._pointers.values()), *self._sizes)
         return Launch(function, arguments, (grid,), (threads if cuda else 1,))
 
 

@@ -1,6 +1,7 @@
 """Elementwise kernels, with broadcasting and any order of axes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from bnlab.codegen.expr import Size, all_of, ceil_div, equal
 from bnlab.codegen.lowering.epilogue import Term, Writer, epilogue_of, headers_for
@@ -41,7 +42,11 @@ def launch(terms: Sequence[Term], out: Tensor, context: Context, pack: int = 1) 
     statements = writer.statements(terms)
     kernel.pointer(context.memory[out], "y", written=True)
     label = "_".join(dict.fromkeys(term.comment.split(",")[0].lower() for term in terms[:3]))
-    text = {"statements": statements, "rows": kernel.size(rows), "columns": kernel.size(columns)}
+    text: dict[str, Any] = {
+        "statements": statements,
+        "rows": kernel.size(rows),
+        "columns": kernel.size(columns),
+    }
     if context.target == "cpp":
         pieces: Size = rows * ceil_div(columns, _PIECE)
         tasks = tasks_for(pieces, out.size, _ELEMENTS_PER_TASK)

@@ -1,6 +1,6 @@
 """A BN that follows no matrix product runs on the same kernels as `bnlab.batch_norm`."""
 
-from functools import partial
+from typing import Any
 
 from bnlab.codegen import batchnorm
 from bnlab.codegen.lowering.fusion import Group
@@ -20,22 +20,11 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
         if not (activation := stage.work.activation):
             residual = memory[stage.work.operands[1 - stage.slot].tensor]
     outer, channels, *inner = work.out.shape
-    build = partial(
-        batchnorm.train if isinstance(work, Train) else batchnorm.inference,
-        context.target,
-        batchnorm.Shape(outer, channels, product(inner)),
-        x,
-        memory[group.out],
-        scale=scale,
-        bias=bias,
-        eps=work.eps,
-        residual=residual,
-        activation=activation,
-    )
+    place = context.target, batchnorm.Shape(outer, channels, product(inner)), x, memory[group.out]
+    shared: dict[str, Any] = {"scale": scale, "bias": bias, "residual": residual, "activation": activation}
     if isinstance(work, Normalize):
-        return build(mean=mean, var=var).strategies
-    new_mean, new_var, batch_mean, batch_var = (tensor and memory[tensor] for tensor in work.statistics)
-    running = (
-        batchnorm.Running(mean, var, new_mean, new_var, 1 - work.momentum) if new_mean or new_var else None
-    )
-    return build(mean=batch_mean, var=batch_var, running=running).strategies
+        return batchnorm.inference(*place, mean=mean, var=var, eps=work.eps, **shared).strategies
+    new_mean, new_var, own_mean, own_var = (memory[t] if t else None for t in work.statistics)
+    if new_mean or new_var:
+        shared["running"] = batchnorm.Running(mean, var, new_mean, new_var, 1 - work.momentum)
+    return batchnorm.train(*place, mean=own_mean, var=own_var, eps=work.eps, **shared).strategies

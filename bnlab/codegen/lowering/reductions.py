@@ -24,9 +24,8 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     kernel = Kernel(context, x.dtype)
     kernel.pointer(context.memory[x], "x")
     kernel.pointer(context.memory[work.out], "y", written=True)
-    sizes = dict(
-        results=results, count=count, start=offset(ROW, kept, strides), at=offset(COLUMN, reduced, strides)
-    )
+    start, at = offset(ROW, kept, strides), offset(COLUMN, reduced, strides)
+    sizes = {"results": results, "count": count, "start": start, "at": at}
     text = {name: kernel.size(size) for name, size in sizes.items()}
     template, label = (
         ("mean.j2", "mean") if isinstance(work, Mean) else ("softmax.j2", "log_" * work.log + "softmax")

@@ -7,7 +7,7 @@ import numpy as np
 from bnlab.codegen.activations import RELU, Activation
 from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.dims import product, quotient
-from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, one_type, operator
+from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, numbers_of, one_type, operator
 from bnlab.codegen.operators.work import Tensor, known
 
 _SIGNS = {"Add": ("+", np.add), "Sub": ("-", np.subtract), "Mul": ("*", np.multiply), "Div": ("/", np.divide)}
@@ -62,6 +62,9 @@ def tanh(t: Trace, x: Tensor) -> Tensor:
 @operator("Clip")
 def clip(t: Trace, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """The bounds are attributes before opset 11, and inputs from then on."""
+    if x.value is not None and x.dtype.kind in "iu":
+        least, most = (numbers_of(b, "a bound") if isinstance(b, Tensor) else None for b in (min, max))
+        return known(np.clip(numbers_of(x, "its input"), least, most))
     limit = float(np.finfo(np.float32).max) if t.opset < 11 else np.inf
     bounds = -limit if min is None else min, limit if max is None else max
     with np.errstate(over="ignore"):  # an attribute is a float32, which a half may not hold

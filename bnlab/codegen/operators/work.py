@@ -95,7 +95,7 @@ class Work:
 class Map(Work):
     """out = formula, element by element.
 
-    `formula` is C, with {0}, {1}, ... for the operands. They have the type V, which is Real or a vector of it.
+    `formula` is C, with {0}, {1}, ... for the operands. Their type, V, is Real or a vector of it.
     `in_numpy` is the same function for `interpret`, which checks standalone code.
     """
 
