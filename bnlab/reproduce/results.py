@@ -76,14 +76,15 @@ class Outcome(Report):
 
 
 def _cells(row: Row) -> list[object]:
+    unit = " rel" if row.relative else ""
     return [
         row.variant,
         row.backend,
         row.output,
         f"{row.published: .11g}",
         f"{row.ours: .11g}",
-        f"{row.error:.1e}",
-        f"{row.tolerance:.0e}{' relative' if row.relative else ''}",
+        f"{row.error:.1e}{unit}",
+        f"{row.tolerance:.0e}{unit}",
         verdict(row.ok),
     ]
 
@@ -106,7 +107,8 @@ class Reproduction(Report):
             "",
             *blocks,
             Heading("Summary"),
-            Text("Each row shows its worst element. Outputs were filled with NaN before each run.", "muted"),
+            Text('A row shows its worst element; "rel" is relative to the largest value.', "muted"),
+            Text("Outputs were filled with NaN before each run.", "muted"),
             *(Text(f"{name} was not run: {reason}", "muted") for name, reason in self.unavailable.items()),
             Text(f"Failed: {', '.join(failed)}.", "fail")
             if failed

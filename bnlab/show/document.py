@@ -20,6 +20,10 @@ _PLAIN_WIDTH = 130
 class Displayable:
     """Define `document()` to get `str()` and a notebook display."""
 
+    def __init_subclass__(cls) -> None:
+        # IPython takes the nearest of _repr_pretty_ and __repr__, and a dataclass writes its own __repr__.
+        cls._repr_pretty_ = cls._repr_pretty_  # type: ignore[method-assign]
+
     def document(self) -> Document:
         raise NotImplementedError
 

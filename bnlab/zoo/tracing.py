@@ -62,7 +62,7 @@ def _trace_once(
     names = _numbered("X", len(inputs))
     file: Any = io.BytesIO()
     try:
-        with _tracer_warnings() as doubts, _CompleteBatchNorm():
+        with _tracer_warnings() as doubts, torch.no_grad(), _CompleteBatchNorm():
             torch.onnx.export(
                 _private(module),
                 tuple(x.clone() for x in inputs),

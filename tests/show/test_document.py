@@ -30,6 +30,11 @@ def test_a_report_is_text_html_json_and_a_truth_value():
     assert Sample(True, 0.0, np.ones(3))
 
 
+def test_a_notebook_stores_a_report_s_text_and_not_its_fields():
+    pretty = pytest.importorskip("IPython.lib.pretty", reason="needs IPython").pretty
+    assert pretty(report := Sample(True, 0.0, np.ones(3))) == str(report)
+
+
 @pytest.mark.parametrize(
     "block", [HOSTILE, Text(HOSTILE, "fail"), Heading(HOSTILE), Table([HOSTILE], [[HOSTILE]]), Code(HOSTILE)]
 )

@@ -46,7 +46,7 @@ MODELS = {
     "flatten": (lambda: [nn.BatchNorm2d(2), nn.Flatten(), nn.BatchNorm1d(12, affine=False)], (2, 2, 3)),
     "view": (lambda: [Calls(lambda x: x.view(x.size(0), -1)), nn.BatchNorm1d(6, affine=False)], (2, 3)),
     "batch statistics": (lambda: [nn.BatchNorm2d(2, track_running_stats=False)], (2, 2, 3)),
-    "nothing stored": (lambda: [nn.BatchNorm1d(3, affine=False, track_running_stats=False)], (3,)),
+    "nothing stored": (lambda: [nn.Linear(3, 3), nn.BatchNorm1d(3, affine=False, track_running_stats=False)], (3,)),
 }
 
 
