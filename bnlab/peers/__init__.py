@@ -53,7 +53,7 @@ def version(name: str) -> str:
     if name == "cudnn":
         return import_module("bnlab.peers.cudnn_api").load().version
     if name == "openvino":
-        return import_module("bnlab.peers.engines").import_openvino().__version__
+        return import_module("bnlab.peers.engines").import_openvino().__version__.partition("-")[0]
     return str(import_module(_PACKAGES[name]).__version__)
 
 

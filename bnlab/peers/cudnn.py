@@ -70,7 +70,7 @@ class BatchNorm:
         self.buffers = (_NULL, self._pointer(self.held[0]), work, self._pointer(self.held[1]), reserve)
 
     def inference(
-        self, x: Any, y: Any, scale: Any, bias: Any, mean: Any, var: Any, eps: float = 1e-5
+        self, x: Any, y: Any, scale: Any, bias: Any, mean: Any, var: Any, *, eps: float = 1e-5
     ) -> None:
         t, at = self.tensor, self._pointer
         self.library.call(
@@ -79,7 +79,7 @@ class BatchNorm:
         )  # fmt: skip
 
     def train(
-        self, x: Any, y: Any, scale: Any, bias: Any, mean: Any, inv_std: Any, eps: float = 1e-5
+        self, x: Any, y: Any, scale: Any, bias: Any, mean: Any, inv_std: Any, *, eps: float = 1e-5
     ) -> None:
         """Writes y, mean and inv_std. It keeps no running statistics."""
         t, at = self.tensor, self._pointer
@@ -96,6 +96,7 @@ class BatchNorm:
         inv_std: Any,
         dscale: Any,
         dbias: Any,
+        *,
         eps: float = 1e-5,
     ) -> None:
         t, at = self.tensor, self._pointer
@@ -119,13 +120,13 @@ class BatchNorm:
 
 def inference(x: Array, scale: Any, bias: Any, mean: Array, var: Array, eps: float = 1e-5) -> Array:
     plan, (data, y), parameters = _upload([x, x], _or(scale, 1), _or(bias, 0), mean, var)
-    plan.inference(data, y, *parameters, eps)
+    plan.inference(data, y, *parameters, eps=eps)
     return to_numpy(y)
 
 
 def train(x: Array, scale: Any, bias: Any, eps: float = 1e-5) -> Array:
     plan, (data, y), parameters = _upload([x, x], _or(scale, 1), _or(bias, 0), 0, 0)
-    plan.train(data, y, *parameters, eps)
+    plan.train(data, y, *parameters, eps=eps)
     return to_numpy(y)
 
 

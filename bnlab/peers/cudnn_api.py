@@ -19,7 +19,7 @@ DECLARATIONS = Path(__file__).with_suffix(".h").read_text()
 SUCCESS = "CUDNN_STATUS_SUCCESS"
 _DATA_TYPES = {FLOAT32: "FLOAT", FLOAT64: "DOUBLE", FLOAT16: "HALF", BFLOAT16: "BFLOAT16"}
 
-ffi = cffi.FFI()
+ffi: Any = cffi.FFI()
 ffi.cdef(DECLARATIONS)
 
 
@@ -48,7 +48,7 @@ class Library:
 
     def __init__(self, path: str) -> None:
         try:
-            self.c: Any = ffi.dlopen(path)
+            self.c = ffi.dlopen(path)
             number = self.c.cudnnGetVersion()
         except (OSError, AttributeError) as error:
             raise BackendError(

@@ -10,17 +10,15 @@ from bnlab.dtypes import compute_type
 from bnlab.runtime.arrays import from_numpy, to_numpy
 
 Array = np.ndarray
+_batch_norm: Any = torch.nn.functional.batch_norm
 
 
 def inference(x: Array, scale: Any, bias: Any, mean: Array, var: Array, eps: float = 1e-5) -> Array:
-    tensors = _tensors(x, mean, var, scale, bias)
-    return to_numpy(torch.nn.functional.batch_norm(*tensors, eps=eps))
+    return to_numpy(_batch_norm(*_tensors(x, mean, var, scale, bias), eps=eps))
 
 
 def train(x: Array, scale: Any, bias: Any, eps: float = 1e-5) -> Array:
-    return to_numpy(
-        torch.nn.functional.batch_norm(*_tensors(x, None, None, scale, bias), training=True, eps=eps)
-    )
+    return to_numpy(_batch_norm(*_tensors(x, None, None, scale, bias), training=True, eps=eps))
 
 
 def backward(
@@ -40,11 +38,11 @@ backward_eval = partial(backward, training=False)
 
 def running(x: Array, running_mean: Array, running_var: Array, momentum: float = 0.1) -> tuple[Array, Array]:
     data, mean, var = _tensors(x, running_mean, running_var)
-    torch.nn.functional.batch_norm(data, mean, var, training=True, momentum=momentum)
+    _batch_norm(data, mean, var, training=True, momentum=momentum)
     return to_numpy(mean), to_numpy(var)
 
 
-def _tensors(x: Array, *parameters: Any) -> list[Any]:
+def _tensors(x: Array, *parameters: Any) -> Any:
     """Copies, as PyTorch warns about read-only arrays. It wants the parameters all of one type."""
     wide = compute_type(x.dtype)
     arrays = [x.copy(order="K"), *(p if p is None else np.array(p, wide) for p in parameters)]

@@ -14,15 +14,21 @@ RUNNERS = {
     "marabou_linear_bn_linear": "models",
     "daphne_train_forward": "daphne",
     "daphne_backward": "daphne",
+    "paddle_batch_1025": "paddle",
 }
 
 
 def reproduce(
-    cases: str | Sequence[str] = (), backends: str | Sequence[str] = (), *, cudnn: Path | None = None
+    cases: str | Sequence[str] = (),
+    backends: str | Sequence[str] = (),
+    *,
+    cudnn: Path | None = None,
+    budget_mb: float = 512,
 ) -> Reproduction:
     """By default every case, on every back end that works here. `cases` may be prefixes, like "daphne".
 
-    `cudnn` is the library that the Paddle case calls, in place of the installed one.
+    `cudnn` is the library that the Paddle case calls, in place of the installed one. `budget_mb` is
+    the GPU memory for its search for the largest batch; 0 skips the search.
     """
     names = _chosen(_listed(cases))
     if asked := _listed(backends):
@@ -34,7 +40,7 @@ def reproduce(
         raise BackendError("No back end works here.\n" + "\n".join(dict.fromkeys(unavailable.values())))
     outcomes: list[Outcome] = []
     for name in names:
-        options = {"cudnn": cudnn} if RUNNERS[name] == "paddle" else {}
+        options = {"cudnn": cudnn, "budget_mb": budget_mb} if RUNNERS[name] == "paddle" else {}
         outcomes.append(import_module(f"{__name__}.{RUNNERS[name]}").run(name, working, **options))
     return Reproduction(working, outcomes, unavailable)
 
