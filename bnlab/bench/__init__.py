@@ -1,0 +1,1 @@
+"""Timing against the peers. `cases` says what to time, `runner` times it, `report` reads the record."""

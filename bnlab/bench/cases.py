@@ -1,0 +1,141 @@
+"""What is timed: the grid of works, shapes, dtypes and layouts."""
+
+import itertools
+import math
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bnlab.errors import InputError
+
+Shape = tuple[int, ...]
+
+# work: tensors moved at the floor, and with no reuse on chip between the two passes
+TRAFFIC = {
+    "inference": (2, 2),
+    "train": (2, 3),
+    "backward": (3, 5),
+    "fused_train": (3, 4),
+    "fused_backward": (5, 8),
+}
+NETWORKS = {"marabou": [(1, 2)], "mlp": [(1, 16), (256, 16), (65536, 16)]}
+WORKS = (*TRAFFIC, *NETWORKS, "nn")
+DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
+LAYOUTS = ("nchw", "nhwc")
+PEERS = {
+    "cpu": ("torch", "torch.compile", "onnxruntime", "openvino"),
+    "cuda": ("torch", "torch.compile", "cudnn"),
+}
+
+SHAPES: list[Shape] = [
+    (1, 2, 2, 2),
+    (1025, 512),
+    (65536, 64),
+    (8, 64, 56, 56),
+    (32, 64, 112, 112),
+    (32, 256, 14, 14),
+    (32, 2048, 7, 7),
+    (16, 3, 224, 224),
+]
+_QUICK: list[Shape] = [(1025, 512), (8, 64, 56, 56)]
+_PAST_L2: Shape = (256, 512, 14, 14)  # larger than any GPU's L2, with channels that are small
+_RESNET = [(64, 112), (64, 56), (128, 28), (256, 14), (512, 7)]
+_MOST_ELEMENTS = 2**30
+
+
+@dataclass(frozen=True)
+class Case:
+    """`shape` is always (N, C, ...). `layout` says where the channels lie in memory."""
+
+    work: str
+    shape: Shape
+    dtype: str = "float32"
+    layout: str = "nchw"
+
+    def __str__(self) -> str:
+        return f"{self.work} {'x'.join(map(str, self.shape))} {self.dtype} {self.layout}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        work, shape, dtype, layout = text.split()
+        return cls(work, parse_shape(shape), dtype, layout)
+
+    @property
+    def bytes(self) -> int:
+        """Of one tensor."""
+        return math.prod(self.shape) * DTYPES[self.dtype]
+
+
+def parse_shape(text: str) -> Shape:
+    """From "8,64,56,56", "8x64x56x56" or "(8, 64, 56, 56)"."""
+    words = re.split(r"\s*[,x]\s*", text.strip("()[] "))
+    if not 2 <= len(words) <= 5 or not all(word.isdecimal() and int(word) for word in words):
+        raise InputError(f"{text!r} is not a shape. Give 2 to 5 positive sizes, such as 8,64,56,56.")
+    shape = tuple(map(int, words))
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise InputError(f"Shape {text} has more than 2^30 elements, the most that the benchmark takes.")
+    return shape
+
+
+def fresh_shapes(seed: int, count: int, backend: str) -> list[Shape]:
+    """Awkward shapes, with sizes spread evenly on a log scale. Every fourth has rank 2."""
+    draw = random.Random(seed)
+    smallest, largest = (12, 24.5) if backend == "cpu" else (14, 26)
+    shapes = []
+    for index in range(count):
+        elements = 2 ** (smallest + (largest - smallest) * (index + draw.random()) / count)
+        channels = round(2 ** draw.uniform(1.5, min(11, math.log2(elements) - 6)))
+        side = round(2 ** draw.uniform(1.5, min(7.5, math.log2(elements / channels / 2) / 2)))
+        inner = () if index % 4 == 1 else (side, side + draw.randrange(3))
+        shapes.append((max(2, round(elements / channels / math.prod(inner))), channels, *inner))
+    return shapes
+
+
+def choose(given: Sequence[str], known: Sequence[str], what: str) -> list[str]:
+    """Values of a repeatable option, which may also be joined by commas."""
+    words = [word for text in given for word in text.split(",")]
+    for word in words:
+        if word not in known:
+            raise InputError(f"Unknown {what} {word!r}. Use one of: {', '.join(known)}.")
+    return list(dict.fromkeys(words))
+
+
+def grid(
+    backend: str = "cpu",
+    *,
+    full: bool = False,
+    seed: int | None = None,
+    works: Sequence[str] = (),
+    shapes: Sequence[Shape] = (),
+    dtypes: Sequence[str] = (),
+    layouts: Sequence[str] = (),
+) -> list[Case]:
+    """The cases to time. Each axis that is given replaces that axis of the quick or the full grid."""
+    on_gpu = backend == "cuda"
+    own_shapes = [*shapes, *(fresh_shapes(seed, 8 if full else 3, backend) if seed is not None else ())]
+    works = choose(works, WORKS, "work") or (list(TRAFFIC) if own_shapes else WORKS)
+    dtypes = choose(dtypes, list(DTYPES), "dtype") or list(DTYPES)[: 2 + on_gpu if full else 1]
+    layouts = choose(layouts, LAYOUTS, "layout") or LAYOUTS
+    listed = SHAPES + [_PAST_L2] * on_gpu if full else _QUICK
+    resnet = [(32 if on_gpu else 8, channels, side, side) for channels, side in _RESNET]
+    cases = []
+    for work in works:
+        if work in NETWORKS:
+            cases += [Case(work, shape) for shape in NETWORKS[work] if "float32" in dtypes]
+            continue
+        chosen = own_shapes or ((resnet if full else resnet[1::2]) if work == "nn" else listed)
+        for dtype, layout, shape in itertools.product(dtypes, layouts, chosen):
+            if work != "inference" and math.prod(shape) == shape[1]:
+                raise InputError(
+                    f"Training needs two values a channel, and {shape} has one. Use --work inference."
+                )
+            cases.append(Case(work, shape, dtype, layout if len(shape) > 2 else "nchw"))
+    if not cases:
+        raise InputError("No case is left: the networks run in float32 only.")
+    return list(dict.fromkeys(cases))
+
+
+def library_of(contender: str) -> str:
+    """A contender is named after its library, with any variant after a hyphen: "bnlab-out"."""
+    return contender.partition("-")[0]

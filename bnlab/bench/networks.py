@@ -1,0 +1,75 @@
+"""The contests of whole networks, and of the training layer under autograd."""
+
+import copy
+import itertools
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import bnlab
+from bnlab.bench.cases import Case
+from bnlab.bench.contest import Call, Contest, compiled, engine, random_tensor
+from bnlab.zoo.models import marabou_linear_bn_linear
+
+
+def mlp(widths: tuple[int, ...] = (16, 64, 32, 32, 5)) -> nn.Module:
+    """Linear, BN and ReLU for each hidden width, with seeded weights and statistics."""
+    layers: list[nn.Module] = []
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for before, after in itertools.pairwise(widths):
+            layers += [nn.Linear(before, after), norm := nn.BatchNorm1d(after), nn.ReLU()]
+            for name, tensor in norm.state_dict().items():
+                if tensor.ndim:
+                    tensor.uniform_(*((0.5, 1.5) if name in ("weight", "running_var") else (-0.5, 0.5)))
+    return nn.Sequential(*layers[:-2]).eval()
+
+
+@cache
+def _exported(work: str, width: int) -> tuple[nn.Module, Any]:
+    import onnx
+
+    module = mlp() if work == "mlp" else marabou_linear_bn_linear()
+    with tempfile.TemporaryDirectory() as folder:
+        return module, onnx.load(bnlab.export(module, torch.ones(2, width), Path(folder, "model.onnx")))
+
+
+def network(case: Case, device: str) -> Contest:
+    original, proto = _exported(case.work, case.shape[1])
+    module = copy.deepcopy(original).to(device)
+    x = random_tensor(case, device, torch.Generator(device).manual_seed(0))
+    entries = {
+        "bnlab": lambda: partial(bnlab.compile(proto), x.numpy() if device == "cpu" else x),
+        "torch": lambda: partial(module, x),
+        "torch.compile": lambda: partial(compiled(module), x),
+    }
+    if device == "cpu":
+        entries["bnlab-torch"] = lambda: partial(bnlab.compile(proto), x)
+        feeds = {proto.graph.input[0].name: x.numpy()}
+        entries |= {name: partial(engine, name, proto, feeds) for name in ("onnxruntime", "openvino")}
+    return Contest(lambda: [copy.deepcopy(module).double()(x.double())], entries)
+
+
+def _step(module: nn.Module, x: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
+    with torch.enable_grad():
+        y = module(x)
+    return y.detach(), *torch.autograd.grad(y, (x, module.weight, module.bias), dy)  # type: ignore[arg-type]
+
+
+def layer(case: Case, device: str) -> Contest:
+    generator = torch.Generator(device).manual_seed(0)
+    x = random_tensor(case, device, generator).add_(1)
+    dy = random_tensor(case, device, generator).add_(x, alpha=0.5)
+
+    def step(library: Any, wide: bool = False) -> Call:
+        module = getattr(library, f"BatchNorm{max(1, x.ndim - 2)}d")(case.shape[1]).to(device)
+        module, data, gradient = (module.double(), x.double(), dy.double()) if wide else (module, x, dy)
+        return partial(_step, module, data.detach().requires_grad_(), gradient)
+
+    return Contest(
+        lambda: step(nn, wide=True)(), {"bnlab": lambda: step(bnlab.nn), "torch": lambda: step(nn)}
+    )

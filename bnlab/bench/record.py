@@ -1,0 +1,102 @@
+"""The JSON files: a benchmark's record, and the record of everything that ran on one GPU."""
+
+import datetime
+import hashlib
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import bnlab
+from bnlab.bench.cases import library_of
+from bnlab.errors import InputError
+
+Record = dict[str, Any]
+BENCH, CARD = "bnlab-bench-1", "bnlab-gpu-1"
+
+
+def templates_hash() -> str:
+    """Of every kernel template, so that a record can tell whether it is of today's kernels."""
+    folder = Path(bnlab.__file__).parent / "codegen/templates"
+    digest = hashlib.sha256()
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        digest.update(f"{path.relative_to(folder).as_posix()}\0{path.read_text()}\0".encode())
+    return digest.hexdigest()[:16]
+
+
+def stamp() -> Record:
+    return {"date": datetime.date.today().isoformat(), "templates": templates_hash()}
+
+
+def load(path: Path, kinds: Collection[str] = (BENCH,)) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+    except ValueError:
+        record = None
+    if not isinstance(record, dict) or record.get("format") not in tuple(kinds):
+        raise InputError(
+            f"{path} is not a record that this command wrote, so it is left alone. Name another file."
+        )
+    return record
+
+
+def load_bench(path: Path) -> Record:
+    """From a benchmark's own file, or from a card's."""
+    record = load(path, (BENCH, CARD))
+    if record["format"] == CARD and "bench" not in record:
+        raise InputError(f"{path} holds no timings. `make gpu-bench` adds them.")
+    return record.get("bench", record)
+
+
+def save(record: Record, path: Path) -> None:
+    """Whole or not at all, so that a kill loses one case at most."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.new")
+    aside.write_text(_dump(record) + "\n")
+    aside.replace(path)
+
+
+def _dump(value: Any, depth: int = 0) -> str:
+    """JSON with one line a case, which keeps files small and their diffs readable."""
+    if not isinstance(value, dict) or not value or "results" in value:
+        return json.dumps(value)
+    lines = (f"{' ' * (depth + 1)}{json.dumps(key)}: {_dump(item, depth + 1)}" for key, item in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{' ' * depth}}}"
+
+
+def begin(
+    path: Path, old: Record | None, resume: bool, machine: Record, backend: str, threads: int
+) -> Record:
+    """The record to add to. One that is not resumed is kept beside the new one, as `.old`."""
+    new = {"format": BENCH, **stamp(), "backend": backend, "threads": threads, **machine, "rows": {}}
+    if old and resume:
+        if changed := [key for key in ("backend", "threads", "templates", *machine) if old[key] != new[key]]:
+            raise InputError(
+                f"Can't resume {path}: these have changed since: {', '.join(changed)}. "
+                "Delete it, or leave out --resume."
+            )
+        return old
+    if old:
+        path.replace(path.with_name(f"{path.name}.old"))
+    return new
+
+
+def failures(row: Record) -> dict[str, str]:
+    return {name: result["failed"] for name, result in row["results"].items() if "failed" in result}
+
+
+def is_right(row: Record) -> bool:
+    return not any(library_of(name) == "bnlab" for name in failures(row))
+
+
+def is_complete(row: Record | None, peers: Collection[str]) -> bool:
+    return row is not None and set(peers) <= set(row["peers"]) and is_right(row)
+
+
+def update_card(folder: Path, card: str, **sections: Record) -> Path:
+    """Replace these sections of the card's record in `folder`. Each has its date, versions and hash."""
+    path = folder / f"{re.sub('[^a-z0-9]+', '-', card.lower()).strip('-')}.json"
+    record = load(path, [CARD]) if path.exists() else {"format": CARD, "card": card}
+    save(record | sections, path)
+    return path

@@ -1,0 +1,53 @@
+"""The child process that compiles or times. It reads a job and writes events, as lines of JSON.
+
+Apart from the caller, a peer's crash costs one result, and thread counts and torch's state stay private.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+import torch
+
+import bnlab
+from bnlab.bench import measure, timing
+from bnlab.bench.cases import Case
+from bnlab.bench.machine import describe_machine
+
+
+def main(device: str, threads: int, role: str) -> None:
+    events = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints must not mix with the events
+
+    def emit(**event: Any) -> None:
+        print(json.dumps(event), file=events)
+
+    torch.set_num_threads(threads)
+    bnlab.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            sys.exit("The GPU benchmark needs a CUDA build of PyTorch, and this one sees no GPU.")
+        torch.cuda.set_stream(torch.cuda.Stream())  # graphs can't be captured on the default stream
+    if role == "time":
+        emit(machine=describe_machine(device))
+    job = json.loads(sys.stdin.readline() or "{}")
+    if job.get("copy"):
+        emit(copy_bandwidth=timing.copy_bandwidth(device))
+    for text, names in job.get("cases", []):
+        case = Case.parse(text)
+        if role == "warm":
+            measure.warm(case, device, names)
+            emit(case=text)
+        else:
+            emit(starting="set-up")
+            emit(
+                case=text, row=measure.measure(case, device, names, job["rounds"], lambda n: emit(starting=n))
+            )
+        if device == "cuda":
+            torch.cuda.empty_cache()  # the graphs' private pools
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

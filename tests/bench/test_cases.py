@@ -1,0 +1,53 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bnlab import BnlabError
+from bnlab.bench.cases import SHAPES, TRAFFIC, WORKS, Case, fresh_shapes, grid, parse_shape
+
+
+def test_the_full_grid_covers_every_axis():
+    cases = set(grid(full=True))
+    assert {case.work for case in cases} == set(WORKS)
+    for work in TRAFFIC:
+        for shape in SHAPES:
+            for dtype in ("float32", "bfloat16"):
+                assert Case(work, shape, dtype) in cases
+                assert (Case(work, shape, dtype, "nhwc") in cases) == (len(shape) > 2)
+    assert {case.dtype for case in grid("cuda", full=True)} == {"float32", "float16", "bfloat16"}
+    assert all(Case.parse(str(case)) == case for case in cases)
+
+
+def test_filters_replace_an_axis():
+    found = grid(works=["train,nn"], shapes=[(5, 3)], dtypes=["float16"], layouts=["nhwc"])
+    assert found == [Case("train", (5, 3), "float16"), Case("nn", (5, 3), "float16")]
+
+
+@given(st.integers(), st.sampled_from(["cpu", "cuda"]))
+def test_fresh_shapes_are_seeded_and_span_the_sizes(seed, backend):
+    shapes = fresh_shapes(seed, 8, backend)
+    assert shapes == fresh_shapes(seed, 8, backend) != fresh_shapes(seed + 1, 8, backend)
+    sizes = [math.prod(shape) for shape in shapes]
+    assert min(sizes) < 2**17 < 2**22 < max(sizes) < 2**27
+    assert {len(shape) for shape in shapes} == {2, 4}
+    assert min(shape[0] for shape in shapes) > 1
+
+
+@pytest.mark.parametrize("text", ["8,64,56,56", "8x64x56x56", "(8, 64, 56, 56)"])
+def test_ways_to_write_a_shape(text):
+    assert parse_shape(text) == (8, 64, 56, 56)
+
+
+@pytest.mark.parametrize("text", ["", "8", "8,0", "8,-1", "a,b", "1,2,3,4,5,6", "99999,99999"])
+def test_bad_shapes(text):
+    with pytest.raises(BnlabError, match=r"(?i)shape"):
+        parse_shape(text)
+
+
+def test_impossible_grids():
+    with pytest.raises(BnlabError, match="two values a channel"):
+        grid(shapes=[(1, 4)])
+    with pytest.raises(BnlabError, match="float32 only"):
+        grid(works=["mlp"], dtypes=["float16"])
