@@ -26,12 +26,15 @@ SCRATCH_ALIGNMENT = 256
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Dense memory. `name` is a C identifier of bnlab's own making, never a user's text."""
+    """Dense memory. `name` is a C identifier of bnlab's own making, never a user's text.
+
+    An "updated" buffer is an input that kernels also write to.
+    """
 
     name: str
     dtype: DType
     size: Size
-    role: Literal["input", "output", "constant", "scratch"]
+    role: Literal["input", "updated", "output", "constant", "scratch"]
     data: np.ndarray | None = field(default=None, repr=False)
     packed: bool = True  # False if kernels only take single values from it, so ALIGNED can ignore it
 

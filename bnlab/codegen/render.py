@@ -76,8 +76,10 @@ def entry_point(program: Program, linkage: str = 'extern "C"') -> str:
     """`run(bound, inputs..., outputs..., reals...)` for a "cpp" program."""
     parameters = [
         "const Bound* bound",
-        *(f"const {C_NAMES[buffer.dtype]}* {buffer.name}" for buffer in program.inputs),
-        *(f"{C_NAMES[buffer.dtype]}* {buffer.name}" for buffer in program.outputs),
+        *(
+            f"{'const ' * (each.role == 'input')}{C_NAMES[each.dtype]}* {each.name}"
+            for each in program.inputs + program.outputs
+        ),
         *(f"double {real.name}" for real in program.reals),
     ]
     return template("host.cpp", program=program, host=Host(program), parameters=parameters, linkage=linkage)

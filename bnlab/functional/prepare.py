@@ -114,7 +114,6 @@ def _prepare(options: Options, named: Mapping[str, Any]) -> Callable[..., Any]:
         poison=options[5],
         order=problem.order,
         in_place=outputs[0].name in TENSORS,
-        updated=[i for i, name in enumerate(named) if name.startswith("running_")],
     )
 
 

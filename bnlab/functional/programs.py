@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Literal
 
 from bnlab.codegen import batchnorm
 from bnlab.codegen.activations import RELU
@@ -49,13 +50,14 @@ def program(
     """`dtypes` names the arguments that are given. `flat` says that inner is 1."""
     shape = Shape(OUTER, CHANNELS, 1 if flat else INNER)
     total = OUTER * CHANNELS * shape.inner
-    inputs, outputs = (
-        {
-            name: Buffer(name, dtype, total if name in TENSORS else CHANNELS, role, packed=name in TENSORS)  # type: ignore[arg-type]
-            for name, dtype in group
-        }
-        for group, role in ((dtypes, "input"), (_results(task, dict(dtypes)).items(), "output"))
-    )
+
+    def buffer(name: str, dtype: DType, role: Literal["input", "updated", "output"]) -> Buffer:
+        return Buffer(name, dtype, total if name in TENSORS else CHANNELS, role, packed=name in TENSORS)
+
+    inputs = {
+        name: buffer(name, t, "updated" if name.startswith("running_") else "input") for name, t in dtypes
+    }
+    outputs = {name: buffer(name, t, "output") for name, t in _results(task, dict(dtypes)).items()}
     reals: tuple[Real, ...] = (EPS,) if task in ("inference", "train") else ()
     running = None
     if "running_mean" in inputs:

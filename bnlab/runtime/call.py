@@ -29,7 +29,6 @@ def prepare(
     poison: bool = False,
     order: Dims | None = None,
     in_place: bool = False,
-    updated: Sequence[int] = (),
 ) -> Any:
     """`call(*inputs, *reals, out=None)`, for any inputs with these signatures.
 
@@ -38,9 +37,9 @@ def prepare(
 
     Arrays of the same rank as `order` have their axes in that order in memory; the rest are row-major.
     `in_place` promises that the first output may be the same memory as any one input of its shape.
-    `updated` lists the inputs that the program writes to. `poison` fills the outputs with NaN first.
+    `poison` fills the outputs with NaN first.
     """
-    plan = _Plan(program, backend, [describe(a) for a in inputs], shapes, order, in_place, updated, poison)
+    plan = _Plan(program, backend, [describe(a) for a in inputs], shapes, order, in_place, poison)
     return plan.compile(sizes, strategy)
 
 
@@ -53,7 +52,6 @@ class _Plan:
         shapes: Sequence[Dims],
         order: Dims | None,
         in_place: bool,
-        updated: Sequence[int],
         poison: bool,
     ) -> None:
         self.program, self.backend, self.inputs, self.shapes = (
@@ -62,7 +60,8 @@ class _Plan:
             inputs,
             list(map(tuple, shapes)),
         )
-        self.order, self.in_place, self.updated, self.poison = order, in_place, updated, poison
+        self.order, self.in_place, self.poison = order, in_place, poison
+        self.updated = [i for i, buffer in enumerate(program.inputs) if buffer.role == "updated"]
         self.home = inputs[0].kind if inputs else NumPy()
         self.kind = backend.workplace(self.home)
         self.staged = [i for i, each in enumerate(inputs) if not self._usable(each)]

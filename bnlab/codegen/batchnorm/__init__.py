@@ -29,7 +29,7 @@ def inference(
     activation: Activation | None = None,
 ) -> Step:
     """y and the residual have x's dtype; each parameter may have any."""
-    buffers = dict(x=x, residual=residual, y=y, scale=scale, bias=bias, mean=mean, var=var)
+    buffers = {"x": x, "residual": residual, "y": y, "scale": scale, "bias": bias, "mean": mean, "var": var}
     return step(target, Job.of("inference", shape, buffers, eps=eps, activation=activation))
 
 
@@ -50,5 +50,14 @@ def train(
     activation: Activation | None = None,
 ) -> Step:
     """Writes whichever of y, the batch's mean, biased var and inv_std, and `running` it is given."""
-    buffers = dict(x=x, residual=residual, y=y, scale=scale, bias=bias, mean=mean, var=var, inv_std=inv_std)
+    buffers = {
+        "x": x,
+        "residual": residual,
+        "y": y,
+        "scale": scale,
+        "bias": bias,
+        "mean": mean,
+        "var": var,
+        "inv_std": inv_std,
+    }
     return step(target, Job.of("train", shape, buffers, eps=eps, activation=activation, running=running))

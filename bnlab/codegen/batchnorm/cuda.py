@@ -28,7 +28,8 @@ from bnlab.dtypes import FLOAT64, compute_type
 
 THREADS = 256
 RESIDENT_THREADS = 512
-PACKS = 4  # of each tensor, that a thread has in flight
+PACKS = 4  # of each tensor, that a thread has in flight while it sums
+APPLY_PACKS = 4
 MAX_DEPTH = 64  # packs that a thread may sum in the working type before rounding shows
 SPLIT_DEPTH = 16
 SPLIT_BLOCKS = 4  # a multiprocessor, before a split's parts grow
@@ -79,7 +80,7 @@ class _Family:
                 f"a channel stays on chip between its sums and its results: one launch; {self.name}, {access}"
             )
             yield Strategy("resident", why, (launch,), all_of(fits, self.count > 0, possible), preferred)
-        why = f"channels are split over the whole device, summed, merged, then read again; {self.name}, {access}"
+        why = f"channels are split over the device, summed, then read again; {self.name}, {access}"
         yield Strategy("split", why, tuple(self.split()), fits)
 
     @property
@@ -155,7 +156,7 @@ class _Family:
             extra,
             geometry,
             V=self.lanes,
-            U=PACKS,
+            U=APPLY_PACKS if stage == "apply" else PACKS if len(variant.summed) < 3 else PACKS // 2,
             ragged=self.ragged,
             resident=stage == "resident",
             threads=RESIDENT_THREADS if stage == "resident" else THREADS,
@@ -167,7 +168,7 @@ class _Planes(_Family):
 
     def apply(self, job: Job, lines: Buffer | None) -> Launch:
         _, channels, inner = job.shape
-        tile = THREADS * PACKS * self.lanes
+        tile = THREADS * APPLY_PACKS * self.lanes
         reach = clamp(inner, 2, tile)
         extra: dict[str, Argument] = {"lines": lines} if lines else {}
         extra.update(total=self.total, channels=channels, inner=inner, reciprocal=ceil_div(2**32, reach))
@@ -246,7 +247,7 @@ class _Columns(_Family):
     def apply(self, job: Job, lines: Buffer | None) -> Launch:
         across, strips, sizes = self.strip(APPLY_STRIP if self.lanes > 1 else 64)
         down = THREADS // across
-        grid = (strips * ceil_div(self.rows, down * PACKS),)
+        grid = (strips * ceil_div(self.rows, down * APPLY_PACKS),)
         extra = {"lines": lines, **sizes} if lines else sizes
         return self.launch(job, "apply", extra, grid, (across, down), across * self.lanes * self.line_bytes)
 
