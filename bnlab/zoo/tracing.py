@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from bnlab.errors import InputError, ModelError
+from bnlab.runtime.arrays import from_numpy
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (torch.__path__[0], Path(__file__).parents[1]))
 # Frames between a line of the user's and its warning.
@@ -40,6 +41,10 @@ def trace(module: torch.nn.Module, example: Any, opset: int, dynamic_batch: bool
             "Pass an example that module(example) accepts."
         ) from error
     outputs = sum(isinstance(result, torch.Tensor) for result in results)
+    if not outputs:
+        raise InputError(
+            "The module returns no tensor. Make it return one, or a tuple, list or dict of them."
+        )
     batched = _batched(inputs) if dynamic_batch else []
     model, doubts = _trace_once(module, inputs, batched, outputs, opset)
     if doubts and batched:
@@ -62,7 +67,7 @@ def _trace_once(
     names = _numbered("X", len(inputs))
     file: Any = io.BytesIO()
     try:
-        with _tracer_warnings() as doubts, torch.no_grad(), _CompleteBatchNorm():
+        with _tracer_warnings() as doubts, torch.no_grad(), _Rewrites():
             torch.onnx.export(
                 _private(module),
                 tuple(x.clone() for x in inputs),
@@ -107,13 +112,13 @@ def _tracer_warnings() -> Iterator[list[warnings.WarningMessage]]:
         yield found
 
 
-class _CompleteBatchNorm(TorchFunctionMode):
-    """Gives every BN call all four parameters. PyTorch's own stand-ins need a fixed batch size."""
+class _Rewrites(TorchFunctionMode):
+    """Replaces the calls that the exporter handles poorly when the batch size is free."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (_batch_norm if func is torch.nn.functional.batch_norm else func)(*args, **kwargs or {})
+        return _REWRITES.get(func, func)(*args, **kwargs or {})
 
 
 def _batch_norm(
@@ -126,6 +131,10 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> torch.Tensor:
+    """Gives the node all four parameters."""
+    if training and x.dtype in (torch.float16, torch.bfloat16):  # their squares would overflow or round
+        weight, bias = (None if p is None else p.float() for p in (weight, bias))
+        return _batch_norm(x.float(), None, None, weight, bias, training, momentum, eps).to(x.dtype)
     mean, var = running_mean, running_var
     if training:  # track_running_stats=False: the batch's own statistics, in eval mode too
         axes = [0, *range(2, x.dim())]
@@ -138,6 +147,18 @@ def _batch_norm(
         for given, fill in ((weight, 1.0), (bias, 0.0))
     )
     return torch.batch_norm(x, weight, bias, mean, var, False, momentum, eps, False)
+
+
+def _unflatten(input: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    dim %= input.dim()
+    return input.reshape(*input.shape[:dim], *sizes, *input.shape[dim + 1 :])
+
+
+_REWRITES: dict[Any, Callable[..., torch.Tensor]] = {
+    torch.nn.functional.batch_norm: _batch_norm,
+    torch.Tensor.unflatten: _unflatten,
+    torch.unflatten: _unflatten,
+}
 
 
 def _private(module: torch.nn.Module) -> torch.nn.Module:
@@ -159,7 +180,10 @@ def _tensors(example: Any) -> list[torch.Tensor]:
             raise InputError(
                 f"example must be a tensor or a NumPy array, or a tuple of them, not {type(part).__name__}."
             )
-    return [torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x.detach() for x in parts]
+    try:
+        return [from_numpy(x.copy(), "torch") if isinstance(x, np.ndarray) else x.detach() for x in parts]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"PyTorch can't hold the example: {error} Pass it as float32.") from error
 
 
 def _batched(inputs: Sequence[torch.Tensor]) -> list[int]:
