@@ -49,13 +49,18 @@ def run(notebook: nbformat.NotebookNode, folder: Path) -> None:
     notebook.metadata = METADATA
 
 
+def is_transient(output: nbformat.NotebookNode) -> bool:
+    """A widget, which needs a live kernel, or a progress bar."""
+    return WIDGET in output.get("data", {}) or (output.get("name") == "stderr" and "\r" in output.text)
+
+
 def shrink(notebook: nbformat.NotebookNode) -> dict[str, bytes]:
-    """Store pictures with a palette, and return them. Drop widgets, which need a live kernel."""
+    """Store pictures with a palette, and return them."""
     pictures = {}
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue
-        cell.outputs = [output for output in cell.outputs if WIDGET not in output.get("data", {})]
+        cell.outputs = [output for output in cell.outputs if not is_transient(output)]
         for number, output in enumerate(cell.outputs):
             if png := output.get("data", {}).get("image/png"):
                 image = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
