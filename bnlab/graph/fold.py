@@ -11,7 +11,7 @@ import onnx_ir as ir
 from bnlab.graph.constants import Array, Constants
 from bnlab.graph.foldable import Linear, decide
 from bnlab.graph.inferred import Inferred
-from bnlab.graph.load import Source, load
+from bnlab.graph.load import Source, load, malformed
 from bnlab.graph.nodes import every_node, name_of, title
 from bnlab.show import Document, Heading, Report, Table
 
@@ -75,7 +75,10 @@ def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onn
     if summary.left:
         model.metadata_props[LEFT_KEY] = json.dumps([vars(left) for left in summary.left])
     model.graph.name = model.graph.name or "graph"  # ONNX's checker asks for a name
-    proto = ir.serde.serialize_model(model)
+    try:
+        proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise malformed(error) from error
     return (proto, summary) if report else proto
 
 
@@ -93,8 +96,11 @@ class _Rewriter:
         self.removed: dict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
 
     def apply(self, layers: list[Linear]) -> None:
-        for node in (node for layer in layers for node in layer.absorbed):
-            self._remove(node)
+        for layer in layers:
+            for node in layer.absorbed:
+                self._remove(node)
+                for reader, index in node.outputs[0].uses():
+                    reader.replace_input_with(index, layer.node.outputs[0])
         # Where several nodes fold into one layer, the last fold's weights include the others.
         final = {layer.node: layer for layer in layers}.values()
         heirs = {layer.absorbed[-1].outputs[0]: layer.node.outputs[0] for layer in final}
@@ -119,8 +125,6 @@ class _Rewriter:
             node.attributes.pop("beta", None)
             if self.opsets[node] < 7:
                 node.attributes["broadcast"] = ir.AttrInt64("broadcast", 1)
-        for reader, index in last.uses():
-            reader.replace_input_with(index, result)
         result.name, result.type, result.shape = last.name, last.type, last.shape
 
     def _store(self, reader: ir.Node, name: str, array: Array) -> ir.Value:

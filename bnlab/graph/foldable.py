@@ -32,8 +32,10 @@ class Linear:
 
     def scaled_weight(self) -> Array:
         groups, _, per_group, _ = self.grouped
-        scaled = self.weight.reshape(self.grouped) * self.gain.reshape(groups, 1, per_group, 1)
-        return scaled.astype(self.weight.dtype).reshape(self.weight.shape)
+        gain, scaled = self.gain.reshape(groups, 1, per_group, 1), np.empty(self.grouped, self.weight.dtype)
+        # The product is in float64, a buffer at a time, and is rounded once on its way out.
+        np.multiply(self.weight.reshape(self.grouped), gain, out=scaled, dtype=np.float64, casting="unsafe")
+        return scaled.reshape(self.weight.shape)
 
     def largest_weights(self) -> Array:
         """Each channel's largest scaled weight, in float64."""
@@ -74,13 +76,13 @@ class _Planner:
             raise _Stays("It is in training mode, so it depends on the batch. Export the model in eval mode.")
         layer = self._layer_before(node)
         roles = zip(batchnorm.PARAMETERS, node.inputs[1:], strict=True)
-        found = [self._constant(value, f"Its {role}").astype(np.float64) for role, value in roles]
+        found = [self._constant(value, f"Its {role}") for role, value in roles]
         x = (None, layer.gain.size, *[None] * (layer.rank - 2))
         if spec.per_element(x, [parameter.shape for parameter in found]):
             raise _Stays("It has parameters per element (spatial=0), which shared weights can't hold.")
-        scale, bias, mean, var = found
+        scale, bias, mean, var = (parameter.astype(np.float64) for parameter in found)
         gain = batchnorm.gain(scale, var, spec.eps)
-        if not np.isfinite([gain, *found]).all():
+        if not np.isfinite([gain, scale, bias, mean, var]).all():
             raise _Stays("A parameter is not finite, or var + eps is not positive. Repair the statistics.")
         folded = replace(
             layer,
@@ -136,7 +138,7 @@ class _Planner:
         if value.is_graph_output():
             raise _Stays(f"The result of {title(node)} is also an output of the graph, which would change.")
         if value not in self.readers:
-            self.readers[value] = len(value.uses())
+            self.readers[value] = sum(_reads_values(*use) for use in value.uses())
         if self.readers[value] > 1:
             raise _Stays(f"The result of {title(node)} has another reader, which needs it unchanged.")
 
@@ -190,6 +192,11 @@ class _Planner:
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _INLINE = "Inline the function first, with onnx.inliner."
+
+
+def _reads_values(reader: ir.Node, index: int) -> bool:
+    """Exporters take a tensor's shape and type to build missing parameters, and folding changes neither."""
+    return not (is_op(reader, "Shape", "Size") or (is_op(reader, "CastLike") and index == 1))
 
 
 def _per_channel(values: Array) -> Array:

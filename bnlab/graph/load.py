@@ -40,15 +40,19 @@ def load(source: Source) -> ir.Model:
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise ModelError(f"The model is malformed: {cause}. Export it again.") from error
+        raise malformed(error) from error
     if not is_sorted:
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             graph.sort()
     _check_made_constants(model)
     return model
+
+
+def malformed(error: BaseException) -> ModelError:
+    """onnx-ir wraps the telling error in one more for each level of the model."""
+    while error.__cause__:
+        error = error.__cause__
+    return ModelError(f"The model is malformed: {error}. Export it again.")
 
 
 def opset_of(model: ir.Model) -> int:
@@ -63,7 +67,7 @@ def inline_functions(model: ir.Model) -> None:
 
         try:
             InlinePass()(model)
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, RuntimeError, ir.passes.PreconditionError) as error:
             raise ModelError(
                 f"Can't inline the model's functions: {error}. Export it without them."
             ) from error

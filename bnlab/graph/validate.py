@@ -99,6 +99,9 @@ def _is_whole(tensor: onnx.TensorProto) -> bool:
 
 def check_wiring(model: onnx.ModelProto, opsets: Mapping[str, int]) -> bool:
     """Refuse dangling names, repeated names, cycles and ill-formed nodes. Returns whether it is sorted."""
+    _check_text(model.graph.name, *opsets)
+    for function in model.functions:
+        _check_text(function.name, function.domain, *function.attribute)
     _check_calls(model)
     wiring = _Wiring(opsets.get(""))
     for body in (model.graph, *model.functions):
@@ -140,8 +143,9 @@ class _Wiring:
         return free
 
     def _check_node(self, node: onnx.NodeProto) -> None:
-        if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
-            raise ModelError(f"A node's name is not UTF-8 text. {_REMEDY}")
+        _check_text(node.name, node.op_type, node.domain, *(attribute.name for attribute in node.attribute))
+        if not all(attribute.type for attribute in node.attribute):
+            raise ModelError(f"{_title(node)} has an attribute with no type. {_REMEDY}")
         if node.domain not in ("", "ai.onnx") or self.opset is None:
             return
         required, types, mandatory = _signature(node.op_type, self.opset)
@@ -161,7 +165,7 @@ def _signature(op_type: str, opset: int) -> tuple[list[tuple[int, str]], dict[st
     """An operator's required inputs, its attributes' types, and its required attributes."""
     if not onnx.defs.has(op_type, opset):
         return [], {}, []
-    schema = onnx.defs.get_schema(op_type, opset)
+    schema: Any = onnx.defs.get_schema(op_type, opset)
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
     return (
         [(i, p.name) for i, p in enumerate(schema.inputs[: schema.min_input]) if p.option != optional],
@@ -198,12 +202,17 @@ def _cycle(needs: Mapping[Any, list[Any]]) -> list[Any]:
 def _unique(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:
     found: dict[str, int] = {}
     for name, index in pairs:
-        if not isinstance(name, str):
-            raise ModelError(f"The name {name!r} is not UTF-8 text. {_REMEDY}")
+        _check_text(name)
         if name in found:
             raise ModelError(f"The name {name!r} is defined twice. {_REMEDY}")
         found[name] = index
     return found
+
+
+def _check_text(*names: object) -> None:
+    for name in names:
+        if not isinstance(name, str):  # protobuf hands over bytes then
+            raise ModelError(f"The name {name!r} is not UTF-8 text. {_REMEDY}")
 
 
 def _title(node: onnx.NodeProto) -> str:

@@ -39,7 +39,7 @@ def _variances(ax: Any, layers: Sequence[Any]) -> None:
     ax.plot(places[~low], var[~low], ".", markersize=2, color=COLORS[0])
     ax.plot(places[low], var[low], "x", color=FAIL, label=f"{low.sum()} of {low.size:,} below eps")
     ax.plot(places, eps, "--", color=MUTED, linewidth=1, label="eps")
-    ax.set(yscale="log", title="Stored variance of each channel")
+    ax.set(yscale="log", title=f"Stored variance of each channel (anything smaller is drawn at {_FLOOR:g})")
     ax.legend()
 
 

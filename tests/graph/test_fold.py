@@ -2,6 +2,7 @@ import json
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -105,11 +106,29 @@ def test_a_chain_is_rounded_once_from_float64():
     np.testing.assert_array_equal(stored, np.float32(weight * (gain * gain)), strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_other_types_fold_with_float32_statistics(dtype):
+    net = Net((1, 2), dtype).add("Gemm", [[1, 2], [3, 4]])
+    folded = bnlab.fold(net.bn(2, [2, -1], 1, np.float32(1), np.float32(4), epsilon=0.0).model())
+    weight, bias = map(onnx.numpy_helper.to_array, folded.graph.initializer)
+    np.testing.assert_array_equal(weight, np.array([[1, -1], [3, -2]], dtype), strict=True)
+    np.testing.assert_array_equal(bias, np.array([0, 1.5], dtype), strict=True)
+
+
 def test_shared_weights_are_not_changed_under_their_other_readers():
     net = Net((2, 2))
     weight = net.constant(net.normal(2, 2))
     net.add("Gemm", weight).random_bn(2).add("Gemm", weight).random_bn(2).add("Gemm", weight)
     assert len(fold_and_compare(net.model(), net.sample())[1].folded) == 2
+
+
+def test_readers_of_only_the_shape_or_type_do_not_prevent_a_fold():
+    net = Net(("N", 2)).add("MatMul", np.eye(2)).add("Add", [1, 2], name="z")
+    net.add("Shape", name="shape").add("Gather", np.array([1]))
+    net.add("Expand", net.last, x=net.constant(np.array(3))).add("CastLike", "z.out")
+    net.bn(2, scale=net.last, x="z.out").add("Reshape", "shape.out")
+    assert not fold_and_compare(net.model(), net.sample())[1].left
+    assert [node.op_type for node in bnlab.fold(net.model()).graph.node] == ["Gemm", "Shape", "Reshape"]
 
 
 def test_opset_6_gemm_is_told_to_broadcast():

@@ -6,6 +6,7 @@ last reader, so memory follows the graph's width and not its depth.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from bnlab.graph.constants import Constants
 from bnlab.graph.inferred import shell
 from bnlab.graph.load import opset_of
 from bnlab.graph.nodes import subgraphs_of
+from bnlab.runtime.threads import get_num_threads
 
+_THREADED = 2**18  # input elements
 _SAFE_OPSETS = (13, 21)  # where to convert a model that is too old, or too new
 
 
@@ -131,18 +134,19 @@ class Activations:
 
 
 def _session(part: onnx.ModelProto, feeds: Mapping[str, Any], opset: int) -> Any:
+    # Starting and stopping a pool of threads takes longer than a small stretch does.
+    large = sum(getattr(data, "size", 0) for data in feeds.values()) > _THREADED
+    start = partial(peers.session, "onnxruntime", threads=get_num_threads() if large else 1, optimize=False)
     try:
         part.graph.input.extend(_declare(name, data) for name, data in feeds.items())
-        return peers.session("onnxruntime", part, optimize=False)
+        return start(part)
     except Exception as error:
         cause = _brief(error)
     target = int(np.clip(opset, *_SAFE_OPSETS))
     if target == opset:
         raise Unavailable(cause)
     try:
-        return peers.session(
-            "onnxruntime", onnx.version_converter.convert_version(part, target), optimize=False
-        )
+        return start(onnx.version_converter.convert_version(part, target))
     except Exception as error:
         raise Unavailable(cause) from error
 

@@ -113,7 +113,7 @@ class Twin:
                 cause = "only the module uses the batch's statistics (track_running_stats=False)"
                 yield cause, _AGAIN
             yield (
-                f"inputs and parameters agree, yet the module's output is off from float64 by {gap:.2g} of the "
+                f"inputs and parameters agree, yet the module is off from float64 by {gap:.2g} of the "
                 "largest value",
                 "Look for rounding at a large mean, or for a forward() that does more than normalise.",
             )

@@ -37,13 +37,13 @@ def examine(layer: Layer, node: ir.Node, inferred: Inferred, constants: Constant
         found = {}
         for role, value in zip(batchnorm.PARAMETERS, node.inputs[1:], strict=True):
             if (array := constants.get(value)) is not None:
-                found[role] = array.astype(np.float64).ravel()
+                found[role] = array
             layer.parameter_shapes[role] = inferred.dims(value) if array is None else array.shape
         per_element = spec.per_element(layer.shape, list(layer.parameter_shapes.values()))
     except ModelError as error:
         yield layer.finding("error", "malformed", str(error), "")
         return
-    layer.values = found
+    layer.values = {role: array.astype(np.float64).ravel() for role, array in found.items()}
     if spec.mode == "train":
         yield layer.finding(
             "error",
@@ -65,7 +65,7 @@ def examine(layer: Layer, node: ir.Node, inferred: Inferred, constants: Constant
             "Its mean is computed from the batch, as track_running_stats=False does even in eval mode.",
             "Track running statistics if a sample's result must not depend on its batch.",
         )
-    yield from parameter_findings(layer, node, found)
+    yield from parameter_findings(layer, node, layer.values)
 
 
 def parameter_findings(layer: Layer, node: ir.Node, values: Mapping[str, Array]) -> list[Finding]:
