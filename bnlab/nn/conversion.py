@@ -1,0 +1,106 @@
+"""Swaps bnlab's layers into a model.
+
+A layer keeps its identity and only changes class. So its parameters, buffers, hooks, mode and attributes
+stay, as does everything that refers to it: an optimizer, or a second place in the model.
+"""
+
+import inspect
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
+
+from bnlab.errors import InputError
+from bnlab.nn.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer, SyncBatchNorm
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+_OURS: dict[type, type] = {
+    torch.nn.BatchNorm1d: BatchNorm1d,
+    torch.nn.BatchNorm2d: BatchNorm2d,
+    torch.nn.BatchNorm3d: BatchNorm3d,
+}
+
+
+def convert(module: Module) -> Module:
+    """Put every BatchNorm in `module` on bnlab's kernels, in place, and return `module`.
+
+    A subclass keeps its own methods, and reaches the kernels where it calls `super().forward`.
+    One that computes the result itself is left as it is.
+    """
+    for _, layer in _layers(module):
+        if isinstance(layer, LazyModuleMixin) and layer.cls_to_become is not None:
+            final: type = layer.cls_to_become
+            layer.cls_to_become = _counterpart(final)
+        else:
+            _change_class(layer, _counterpart(parametrize.type_before_parametrizations(layer)))
+    return module
+
+
+def synchronize(module: Module, process_group: Any) -> Module:
+    """`convert`, with training statistics that span `process_group`."""
+    layers = [(n, layer, parametrize.type_before_parametrizations(layer)) for n, layer in _layers(module)]
+    for name, _, kind in layers:
+        if not issubclass(_counterpart(kind), Layer):
+            raise InputError(
+                f"Can't synchronise {name or 'the model'!r}, a {kind.__name__}: it doesn't use BatchNorm's "
+                "forward pass. Run a lazy layer once first; make a subclass call super().forward(x)."
+            )
+    for _, layer, kind in layers:
+        ours = _counterpart(kind)
+        _change_class(layer, SyncBatchNorm if ours in _OURS.values() else ours)
+        vars(layer).update(synchronized=True, process_group=process_group)
+    return module
+
+
+def _layers(module: torch.nn.Module) -> list[tuple[str, _BatchNorm]]:
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise InputError(
+            f"Can't convert a {type(module).__name__}. Pass a torch.nn.Module, not yet scripted or traced."
+        )
+    return [(name, layer) for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)]
+
+
+def _change_class(layer: torch.nn.Module, kind: type) -> None:
+    if parametrize.is_parametrized(layer):
+        # PyTorch keeps parametrizations on a class of the layer's own, and removes them by its first base.
+        kind = type(type(layer).__name__, (kind,), dict(vars(type(layer))))
+    layer.__class__ = kind
+
+
+@cache
+def _counterpart(kind: type) -> type:
+    """The class that behaves as `kind` does, on bnlab's kernels; `kind` itself if there is none."""
+    if kind is torch.nn.SyncBatchNorm:
+        return SyncBatchNorm
+    if kind in _OURS:
+        return _OURS[kind]
+    if issubclass(kind, Layer) or not _reaches_stock_forward(kind):
+        return kind
+    ours = next((ours for stock, ours in _OURS.items() if issubclass(kind, stock)), Layer)
+
+    def reduce(layer: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+        # Pickle can't find a class made here by its name, so it stores the user's class.
+        return _new_layer, (kind,), layer.__getstate__()
+
+    # This order of bases puts bnlab's forward after the subclass's and before PyTorch's.
+    return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce, "__doc__": kind.__doc__})
+
+
+def _reaches_stock_forward(kind: type) -> bool:
+    """Whether each override of `forward` on the way to PyTorch's calls a `forward` in its turn."""
+    overrides = [
+        inspect.unwrap(vars(base)["forward"])
+        for base in kind.__mro__[: kind.__mro__.index(_BatchNorm)]
+        if "forward" in vars(base)
+    ]
+    return not issubclass(kind, LazyModuleMixin) and all(
+        inspect.isfunction(forward) and "forward" in forward.__code__.co_names for forward in overrides
+    )
+
+
+def _new_layer(kind: type) -> Any:
+    return object.__new__(_counterpart(kind))

@@ -1,0 +1,132 @@
+"""The eager path: one `autograd.Function`, which costs half as much per call as a custom operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bnlab import functional
+from bnlab.nn.inputs import needs_stock
+
+# What a call needs besides the four tensors that get gradients: the running mean and variance (or None),
+# whether to use the batch's statistics, momentum, eps and the activation. Function.apply pays per argument.
+Settings = tuple[Any, bool, Any, float, str | None]
+Gradients = tuple[Tensor | None, ...]
+
+
+def normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
+) -> Tensor:
+    if torch.is_grad_enabled():
+        return BnlabBatchNorm.apply(x, weight, bias, residual, settings)
+    return _forward(x, weight, bias, residual, settings)[0]
+
+
+def _forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
+) -> tuple[Any, ...]:
+    running, training, momentum, eps, activation = settings
+    if not training:
+        mean, var = running
+        return (
+            functional.batch_norm(
+                x, weight, bias, mean, var, eps=eps, residual=residual, activation=activation
+            ),
+        )
+    return functional.batch_norm_train(
+        x, weight, bias, eps=eps, residual=residual, activation=activation, running=running, momentum=momentum
+    )
+
+
+def stored_statistics(mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Mean and inv_std for backward. They are copies: a training step may move the buffers before it runs."""
+    return mean.to(torch.float64, copy=True), (var.double() + eps).rsqrt()
+
+
+class BnlabBatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        settings: Settings,
+    ) -> Tensor:
+        running, training, _, eps, activation = ctx.settings = settings
+        results = _forward(x, weight, bias, residual, settings)
+        y = results[0]
+        if training:
+            ctx.save_for_backward(x, weight, results[1], results[3], y if activation else None)
+        elif any(ctx.needs_input_grad):
+            mean, inv_std = stored_statistics(running[0], running[1], eps)
+            ctx.save_for_backward(x, weight, mean, inv_std, y if activation else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        x, weight, mean, inv_std, y = ctx.saved_tensors
+        _, training, _, eps, activation = ctx.settings
+        for_x, for_weight, for_bias, for_residual, _ = ctx.needs_input_grad
+        # Grad mode is on here under create_graph=True. A batch of gradients has no memory to point
+        # a kernel at, nor do the zeros that some of autograd's formulas return.
+        if (
+            torch.is_grad_enabled()
+            or torch.compiler.is_compiling()
+            or needs_stock(dy)
+            or not torch._C._has_storage(dy)
+            or dy._is_zerotensor()
+        ):
+            found = _differentiable_backward(dy, x, weight, mean, inv_std, y, training, eps)
+        elif for_x or for_residual:
+            found = functional.batch_norm_backward(
+                dy,
+                x,
+                weight,
+                mean,
+                inv_std,
+                training=training,
+                y=y,
+                activation=activation,
+                residual_grad=for_residual,
+            )
+        else:
+            found = None, *functional.gradient_sums(dy, x, mean, inv_std, y=y, activation=activation)
+        return (
+            found[0] if for_x else None,
+            found[1] if for_weight else None,
+            found[2] if for_bias else None,
+            found[3] if for_residual else None,
+            None,
+        )
+
+
+def _differentiable_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    inv_std: Tensor,
+    y: Tensor | None,
+    training: bool,
+    eps: float,
+) -> Gradients:
+    """The backward pass in PyTorch's operators, so that autograd can differentiate it again.
+
+    It works in float64, to stay as exact as the kernels; autograd casts each result to its input's dtype.
+    """
+    others = [0, *range(2, x.dim())]
+    per_channel = [-1] + [1] * (x.dim() - 2)
+    g = (dy if y is None else dy.masked_fill(y <= 0, 0)).double()
+    if training and x.numel():
+        # The saved statistics are constants to autograd, but second derivatives flow through them.
+        var, mean = torch.var_mean(x.double(), others, correction=0)
+        inv_std = (var + eps).rsqrt()
+    x_hat = (x.double() - mean.view(per_channel)) * inv_std.view(per_channel)
+    dscale, dbias = (g * x_hat).sum(others), g.sum(others)
+    direct = g
+    if training and x.numel():
+        count = x.numel() // x.size(1)
+        direct = g - (dbias.view(per_channel) + x_hat * dscale.view(per_channel)) / count
+    gain = inv_std if weight is None else inv_std * weight
+    return direct * gain.view(per_channel), dscale, dbias, g

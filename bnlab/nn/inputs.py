@@ -1,0 +1,65 @@
+"""Which tensors the kernels take, and in what layout."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from bnlab.errors import InputError
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_HALVES = (torch.float16, torch.bfloat16)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class LayerError(InputError, RuntimeError):
+    """Bad input to a layer. PyTorch raises ValueError or RuntimeError there; a handler for either works."""
+
+
+def needs_stock(x: Tensor) -> bool:
+    """Whether only PyTorch's own operators will do: x isn't plain memory, or its operators are recorded."""
+    if type(x) not in _PLAIN or not (x.is_cpu or x.is_cuda) or x.layout is not torch.strided:
+        return True
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    if torch.compiler.is_compiling():
+        # The flag itself: some releases of the compiler trace is_exporting() as a constant True.
+        return torch.compiler._is_exporting_flag
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def check_parameter(x: Tensor, parameter: Tensor) -> None:
+    """Refuse the mixtures that PyTorch refuses, so that a model runs with either library's layers."""
+    if parameter.numel() != x.size(1):
+        raise LayerError(
+            f"The input {list(x.shape)} has {x.size(1)} channels on axis 1, but the layer has "
+            f"{parameter.numel()}. Change num_features, or move the channels to axis 1."
+        )
+    if parameter.device != x.device:
+        raise LayerError(
+            f"The input is on {x.device} and the layer on {parameter.device}, but they must be on the "
+            "same device. Move one with .to(device)."
+        )
+    if parameter.dtype is not x.dtype and not (parameter.dtype is torch.float32 and x.dtype in _HALVES):
+        raise LayerError(
+            f"The input has dtype {x.dtype} and the layer {parameter.dtype}. They must match, except that "
+            "a float32 layer also takes float16 and bfloat16. Convert one with .to(dtype)."
+        )
+
+
+def one_value_error(x: Tensor) -> LayerError:
+    return LayerError(
+        f"Expected more than 1 value per channel when training, got input size {list(x.shape)}. "
+        "Use a larger batch (drop_last=True in the DataLoader), or call .eval()."
+    )
+
+
+def dense(x: Tensor) -> Tensor:
+    """x in the layout of PyTorch's result, which callers rely on when they `.view` it.
+
+    A contiguous or channels-last x is returned as it is.
+    """
+    if x.is_contiguous() or (
+        x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
+    ):
+        return x
+    return x.contiguous()
