@@ -108,14 +108,22 @@ class Kernel(Displayable):
         return f"<bnlab.Kernel {self.name}>"
 
     def _run(
-        self, backend: str, grid: Any, block: Any, args: Any, shared: int, timeout: Any, **options: bool
+        self,
+        backend: str,
+        grid: Any,
+        block: Any,
+        args: Any,
+        shared: int,
+        timeout: Any,
+        record: bool = False,
+        timed: bool = False,
     ) -> tuple[Job, Outcome]:
         grid, block = check_launch(self.name, grid, block, shared)
         if not isinstance(timeout, Real) or not float(timeout) > 0:
             raise InputError(f"timeout is a positive number of seconds, not {timeout!r}.")
         binding = Binding(self.name, self.compile(backend), args)
-        launch = grid, block, int(shared), float(timeout)
-        job = Job(str(self.source), self.name, *launch, binding.memories, binding.arguments, **options)
+        data = binding.memories, binding.arguments
+        job = Job(str(self.source), self.name, grid, block, int(shared), float(timeout), *data, record, timed)
         outcome: Outcome = child.ask(backend, "launch", job)
         sys.stdout.write(outcome.printed)
         if outcome.error:

@@ -26,6 +26,7 @@ _HINT = (
     'Your arrays are unchanged. Launch with backend="emulator" to learn the thread, the buffer and the line.'
 )
 _REFUSED = (1, 701)  # CUDA_ERROR_INVALID_VALUE and CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+_NOT_READY = 600  # cudaErrorNotReady
 _ROUNDS, _LAUNCHES = 5, 20
 
 
@@ -83,7 +84,7 @@ def launch(job: Job) -> Outcome:
             function(job.grid, job.block, args, job.shared)
         end.record()
         deadline = time.monotonic() + times * job.timeout
-        while not end.done:
+        while cupy.cuda.runtime.eventQuery(end.ptr) == _NOT_READY:  # Event.done would wait out a crash
             if time.monotonic() > deadline:
                 raise KernelError(
                     f"Timeout in {job.name}: it was still running after {job.timeout:g} s. {_HINT}"

@@ -9,8 +9,8 @@ _IMPLIED = re.compile(
     r"|assert|string|stdlib)|(cuda|cuda_runtime|cuda_runtime_api|device_launch_parameters|vector_types)\.h"
 )
 _CONSTANTS = {
-    "INFINITY": "__builtin_huge_valf()",
-    "NAN": '__builtin_nanf("")',
+    "INFINITY": "__int_as_float(0x7f800000)",
+    "NAN": "__int_as_float(0x7fffffff)",
     "FLT_MAX": "3.402823466e+38f",
     "FLT_MIN": "1.175494351e-38f",
     "FLT_EPSILON": "1.192092896e-7f",

@@ -14,7 +14,7 @@ def serve(backend: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # nothing that is printed may get among the replies
     runner = import_module(f"bnlab.kernel.on_{backend}")
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         function, *arguments = pickle.load(sys.stdin.buffer)
         try:
             reply = getattr(runner, function)(*arguments)

@@ -13,11 +13,11 @@ _COMMON = ("-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing")
 _KERNEL = (
     *_COMMON,
     *("-O1", "-w", "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics"),
-    "-fno-diagnostics-show-caret",
 )
 # The compiler reports each access to native/memory.cpp. Split structs would be reported piece by piece.
 # With DWARF 5, addr2line 2.40 names the wrong file.
 _CHECKED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4", "-fsanitize=thread,alignment,bounds")
+_CHECKED_CLANG = ("-fno-finite-loops", "-mllvm", "-tsan-instrument-read-before-write")
 _CHECKED_GCC = ("-fno-tree-sra", "-fstack-clash-protection", "--param=tsan-instrument-func-entry-exit=0")
 
 
@@ -33,11 +33,14 @@ def build(source: str, entries: Sequence[str], checked: bool, prelude: str = "")
     text = f'{native(*headers)}{prelude}\n#line 1 "{FILE}"\n{translate(source)}\n\n#line 1 "entry"\n'
     text += "".join(f"EMU_ENTRY({i}, {name})\n" for i, name in enumerate(entries))
     flags: tuple[str, ...] = _KERNEL
-    if checked:
-        flags += _CHECKED if "__clang__" in cxx.identity(cxx.compiler()) else _CHECKED + _CHECKED_GCC
-    scheduler = _scheduler(checked)
+    link = [str(_scheduler(checked))]
+    if checked and "__clang__" in cxx.identity(cxx.compiler()):
+        flags += _CHECKED + _CHECKED_CLANG
+        link.append("-Wl,--wrap=memcpy,--wrap=memset")
+    elif checked:
+        flags += _CHECKED + _CHECKED_GCC
     try:
-        return cxx.build_library(text, flags, link=[str(scheduler)])
+        return cxx.build_library(text, flags, link)
     except CompileError as error:
         raise CompileError(explain(str(error), source)) from None
 
@@ -51,7 +54,8 @@ def _scheduler(checked: bool) -> Path:
 
 def explain(log: str, source: str) -> str:
     """A compiler's first errors, each at the user's own line, which is quoted."""
-    lines, entries = source.split("\n"), log.splitlines()
+    lines = source.split("\n")
+    entries = [entry for entry in log.splitlines() if not entry.startswith(" ")]  # less its own quotes
     place = re.compile(rf"{re.escape(FILE)}[:(](\d+)")
     found: dict[str, None] = {}
     elsewhere = []

@@ -61,20 +61,19 @@ class CheckedModule(Module):
             )
         library, size = self.library, ctypes.c_size_t
         library.emu_buffer.restype = ctypes.c_void_p
-        library.emu_written.restype = library.emu_region.restype = ctypes.c_bool
+        library.emu_region.restype = ctypes.c_bool
         library.emu_reset(library.emu_label, size(shared), size(MAX_RECORDS if self.record else 0))
         parameters, args = self.parameters[name], list(args)
         arrays = {
             i: arg for i, arg in enumerate(args) if parameters[i].pointer and isinstance(arg, np.ndarray)
         }
-        copies = []
-        for span in spans({i: (array.ctypes.data, array.nbytes) for i, array in arrays.items()}):
+        groups = spans({i: (array.ctypes.data, array.nbytes) for i, array in arrays.items()})
+        for span in groups:
             label = "/".join(parameters[i].name for i in span.members).encode()
             item = arrays[next(iter(span.members))].itemsize
             copy = library.emu_buffer(label, size(span.start), size(span.bytes), size(item), size(span.skew))
             if not copy:
                 raise KernelError(f"The emulator has no room for {label.decode()}. Launch on smaller arrays.")
-            copies.append((span, copy))
             for i, offset in span.members.items():
                 args[i] = copy + offset
         if self.timeout:
@@ -84,9 +83,8 @@ class CheckedModule(Module):
         finally:
             if self.timeout:
                 library.emu_watch(ctypes.c_double(0))
-        for i, (span, copy) in enumerate(copies):
-            if library.emu_written(i):
-                ctypes.memmove(span.start, copy, span.bytes)
+        for i, span in enumerate(groups):
+            library.emu_write_back(i, size(span.start))
         findings = Findings(self._explain("emu_warning", name, grid, block))
         if self.record:
             findings.records, findings.buffers = self._records(), self._buffers()

@@ -132,7 +132,11 @@ EMU_EXPORT void* emu_buffer(const char* name, const void* data, size_t bytes, si
   return memcpy(buffers[buffer_count++].data, data, bytes);
 }
 
-EMU_EXPORT bool emu_written(int buffer) { return buffers[buffer].written; }
+EMU_EXPORT void emu_write_back(int buffer, void* original) {
+  const Region& copy = buffers[buffer];
+  if (memcmp(original, copy.data, copy.bytes)) memcpy(original, copy.data, copy.bytes);  // it may be read-only
+}
+
 EMU_EXPORT size_t emu_records(Record** first) { return *first = records.items, records.size; }
 EMU_EXPORT bool emu_region(int i, Fault* facts) {
   if (i == active_count) return false;
@@ -148,21 +152,19 @@ EMU_EXPORT bool emu_region(int i, Fault* facts) {
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 EMU_EXPORT void __tsan_read_range(void* p, size_t n) { observe(p, n, READ, __builtin_return_address(0)); }
 EMU_EXPORT void __tsan_write_range(void* p, size_t n) { observe(p, n, WRITE, __builtin_return_address(0)); }
-// Clang copies a struct through these.
+// Clang copies a struct through these. Before version 15 it calls memcpy, which build.py redirects here.
 EMU_EXPORT void* __tsan_memmove(void* to, const void* from, size_t n) {
   observe(from, n, READ, __builtin_return_address(0));
   observe(to, n, WRITE, __builtin_return_address(0));
   return memmove(to, from, n);
 }
-EMU_EXPORT void* __tsan_memcpy(void* to, const void* from, size_t n) {
-  observe(from, n, READ, __builtin_return_address(0));
-  observe(to, n, WRITE, __builtin_return_address(0));
-  return memcpy(to, from, n);
-}
 EMU_EXPORT void* __tsan_memset(void* to, int value, size_t n) {
   observe(to, n, WRITE, __builtin_return_address(0));
   return memset(to, value, n);
 }
+#define ALIAS(name, target, From) EMU_EXPORT void* name(void*, From, size_t) __attribute__((alias(#target)));
+ALIAS(__tsan_memcpy, __tsan_memmove, const void*) ALIAS(__wrap_memcpy, __tsan_memmove, const void*)
+ALIAS(__wrap_memset, __tsan_memset, int)
 EMU_EXPORT void __tsan_init() {}
 EMU_EXPORT void __tsan_func_entry(void*) {}
 EMU_EXPORT void __tsan_func_exit() {}

@@ -15,7 +15,7 @@ struct Region {  // an argument's buffer, or a __shared__ variable
   size_t bytes, item, gap, skew;
   Cell* cells;
   int shift;  // a cell covers 2^shift bytes
-  bool shared, written;
+  bool shared;
   unsigned seen;  // the clock of the last block that touched it
   char name[96];
 };
@@ -114,7 +114,7 @@ static inline void check_order(Region& region, size_t offset, size_t bytes, Acce
   if (!region.cells || (offset | bytes) & ((1 << region.shift) - 1)) refine(region, offset, bytes);
   const Stamp mine = {now, u64(me), how >= ATOMIC, site};
   const size_t width = 1 << region.shift;
-  if (how != READ) settle_writes(), region.written = true;
+  if (how != READ) settle_writes();
   if (how >= ATOMIC && !region.shared) block_used_atomic = true;
   if (how == COMPARE_AND_SWAP && early_read.region == &region && early_read.offset == offset) early_read.region = 0;
   for (size_t at = offset; at < offset + bytes; at += width) {
