@@ -122,6 +122,11 @@ def clamp(value: Size, low: Size, high: Size) -> Size:
     return maximum(minimum(value, high), low)
 
 
+def floor_div(a: Size, b: Size) -> Size:
+    """`a // b`, where both may be plain ints and b may be 0."""
+    return a // maximum(b, 1) if isinstance(b, int) else a // b
+
+
 def ceil_div(a: Size, b: Size) -> Size:
     return a if b == 1 else _apply("ceil_div", a, b)
 

@@ -55,8 +55,9 @@ def update_running(
         )
     given = {"running_mean": running_mean, "running_var": running_var, "mean": mean, "var": var}
     arrays = {name: as_array(value, name) for name, value in given.items()}
-    if len(shapes := {tuple(array.shape) for array in arrays.values()}) > 1:
-        raise InputError(f"The four statistics must have one shape, (C,), but they have {sorted(shapes)}.")
+    shapes = {name: tuple(array.shape) for name, array in arrays.items()}
+    if len(set(shapes.values())) > 1:
+        raise InputError(f"The four statistics must have one shape, (C,), but they have {shapes}.")
 
     def blend(name: str, factor: float) -> Any:
         old, batch = (to_numpy(arrays[each]) for each in (f"running_{name}", name))

@@ -57,8 +57,10 @@ def check_arrays(arrays: Mapping[str, Description], axis: int | None) -> None:
                 )
         elif array.shape != (channels,):
             others = [i for i, size in enumerate(x.shape) if (size,) == array.shape and axis is not None]
-            remedy = f"If the channels are on axis {others[-1]}, pass channel_axis={others[-1]}."
+            remedy = "Pass one value for each channel."
+            if others:
+                remedy = f"If the channels are on axis {others[-1]}, pass channel_axis={others[-1]}."
             raise InputError(
                 f"{name} has shape {array.shape}, but x {x.shape} has {channels} channel(s), so it must have "
-                f"shape ({channels},). {remedy if others else 'Pass one value for each channel.'}"
+                f"shape ({channels},). {remedy}"
             )

@@ -77,7 +77,10 @@ def as_array(value: Any, what: str) -> Any:
             or str(value.layout) != "torch.strided"
             or value.is_nested
         ):
-            raise InputError(f"{what} must be an ordinary dense tensor on the CPU or a CUDA device.")
+            raise InputError(
+                f"{what} must be a dense tensor on the CPU or a CUDA device, "
+                f"but it is {'nested' if value.is_nested else value.layout} on {value.device}."
+            )
         if type(value).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
             raise InputError(
                 f"{what} is a {type(value).__name__}, with no memory of its own: pass a plain tensor."

@@ -23,16 +23,21 @@ def version() -> str:
         raise BackendError(f"NVRTC was not found. Install it: pip install {_PACKAGE}") from error
 
 
+@cache
+def headers() -> str | None:
+    """The folder of cuda_fp16.h, which NVRTC does not bring itself."""
+    return require("cuda.pathfinder", "Compiling CUDA", _PACKAGE).find_nvidia_header_directory("cudart")
+
+
 def build(
     source: str, arch: str, output: str = "cubin", logs: Any = None, names: Any = (), **options: Any
 ) -> Any:
     """A cuda.core ObjectCode, uncached. `options` are those of cuda.core.ProgramOptions."""
     version()
     core = require("cuda.core", "Compiling CUDA", _PACKAGE)
-    headers = require("cuda.pathfinder", "Compiling CUDA", _PACKAGE).find_nvidia_header_directory("cudart")
-    if headers is None and "#include <cuda_" in source:
+    if headers() is None and "#include <cuda_" in source:
         raise BackendError("CUDA's headers were not found. Install them: pip install 'cuda-toolkit[cudart]'")
-    settings = core.ProgramOptions(arch=arch, std="c++17", include_path=headers, **options)
+    settings = core.ProgramOptions(arch=arch, std="c++17", include_path=headers(), **options)
     try:
         return core.Program(source, "c++", settings).compile(output, name_expressions=names, logs=logs)
     except Exception as error:  # cuda.core's error classes are private

@@ -16,6 +16,7 @@ from bnlab.codegen.expr import (
     ceil_div,
     clamp,
     equal,
+    floor_div,
     maximum,
     minimum,
     named,
@@ -131,7 +132,7 @@ class _Schedule:
 
     def resident(self) -> Launch:
         _, channels, inner = self.job.shape
-        group = clamp(GROUP_BYTES // self.channel_bytes, 1, ceil_div(channels, self.tasks))
+        group = clamp(floor_div(GROUP_BYTES, self.channel_bytes), 1, ceil_div(channels, self.tasks))
         # Groups of whole cache lines can be streamed, and share no line with another thread's.
         whole = select(any_of(equal(inner % 16, 0), inner > 1024), 1, select(equal(inner % 4, 0), 4, 16))
         group = named("group", round_up(group, whole))
@@ -144,9 +145,11 @@ class _Schedule:
         stride = named("stride", round_up(channels * maximum(spread, 1), LANES))
         if self.columns:
             strips = ceil_div(channels * inner, STRIP)
-            splits = named("splits", clamp(minimum(self.tasks // strips, outer // 128), 1, MAX_SPLITS))
+            splits = named(
+                "splits", clamp(minimum(floor_div(self.tasks, strips), outer // 128), 1, MAX_SPLITS)
+            )
         else:
-            splits = named("splits", clamp(self.tasks // channels, 1, MAX_TASKS))
+            splits = named("splits", clamp(floor_div(self.tasks, channels), 1, MAX_TASKS))
         partial = Buffer("partial", FLOAT64, 2 * stride * splits, "scratch")
         extra: dict[str, Argument] = {"partial": partial, "stride": stride, "splits": splits}
         if self.columns:
@@ -156,7 +159,9 @@ class _Schedule:
                 "sum_columns.cpp", "sum_columns", names, extra, ((strips * splits,),), strip=STRIP
             )
         else:
-            yield self.sum_planes("sum", extra, named("group", maximum(channels // self.tasks, 1)), splits)
+            yield self.sum_planes(
+                "sum", extra, named("group", maximum(floor_div(channels, self.tasks), 1)), splits
+            )
         sums = {
             "partial": partial,
             "stride": stride,

@@ -27,21 +27,21 @@
 
   // Thread j finishes the strip's column j.
   const bool finishes = thread < strip_width && first_column + thread < width;
-  const long long c = finishes ? (first_column + thread) % channels : 0, inner = 1;
+  const long long c = finishes ? (first_column + thread) % channels : 0{{ ", inner = 1" if job.forward }};
   {{ passes.fetch() | trim | indent(2) }}
 
-  // Each column is summed about an origin that the whole block shares: {{ "its first value" if job.forward else "its mean" }}.
-  Real origin[V], pivot[V];
   Sums<Real> run[V] = {};
+  Real pivot[V];
 {% if job.forward %}
-  const Pack<T, V> first_values = load_pack<V>(x + (column < width ? column : 0));
+  // The block's sums of a column meet about the column's first value.
+  const Pack<T, V> origin = load_pack<V>(x + (column < width ? column : 0));
 {% endif %}
 #pragma unroll
   for (int k = 0; k < V; ++k)
 {% if job.forward %}
-    pivot[k] = origin[k] = widen(first_values.at[k]);
+    pivot[k] = 0;
 {% else %}
-    pivot[k] = origin[k] = Real(widen(mean[width == channels && steps ? column + k : (column + k) % channels]));
+    pivot[k] = Real(widen(mean[width == channels && steps ? column + k : (column + k) % channels]));
 {% endif %}
 
   for (int step = 0; step < steps; step += U) {
@@ -55,11 +55,9 @@
     if (step == 0) {
       const Real share = Real(1) / (steps < U ? steps : U);
 #pragma unroll
-      for (int k = 0; k < V; ++k) {
-        pivot[k] = 0;
+      for (int k = 0; k < V; ++k)
 #pragma unroll
         for (int u = 0; u < U; ++u) pivot[k] += u < steps ? widen(x_[u].at[k]) * share : 0;
-      }
     }
 {% endif %}
 #pragma unroll
@@ -84,11 +82,11 @@
     Sums<double> sums = {run[k].first, run[k].second};
 {% if job.forward %}
     if (is_finite(run[k].second)) {
-      sums = recentre(sums, steps, pivot[k], origin[k]);
+      sums = recentre(sums, steps, pivot[k], widen(origin.at[k]));
     } else {  // The squares overflowed: go over the values again in double.
       sums = {};
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) add_moments<double>(sums, widen(x[offset(step) + k]), origin[k]);
+      for (int step = 0; step < steps; ++step) add_moments<double>(sums, widen(x[offset(step) + k]), widen(origin.at[k]));
     }
 {% endif %}
     sums = warp_sum(sums, blockDim.x);

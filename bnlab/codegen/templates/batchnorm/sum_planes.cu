@@ -51,7 +51,9 @@ walk.advance();
 
   Sums<Real> run = {};
   Real pivot = {{ "0" if job.forward else "Real(centre)" }};
+{% if job.forward %}
   int counted = 0;
+{% endif %}
   Walk walk = start;
   for (int step = 0; step < steps; step += U) {
     {{ packs.declare(job.summed) }}

@@ -1,0 +1,66 @@
+"""Every BN kernel compiles for a T4 and an H100, spills nothing, and moves 16 bytes at a time."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from bnlab.codegen import render
+from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS
+from bnlab.functional.programs import program
+from bnlab.functional.validate import TENSORS
+from bnlab.runtime import nvrtc
+
+# Each pass, bare and with all that can be fused into it: task, arguments, ReLU.
+VARIANTS = [
+    ("inference", "x scale bias mean var", False),
+    ("inference", "x scale bias mean var residual", True),
+    ("train", "x scale bias", False),
+    ("train", "x scale bias residual running_mean running_var", True),
+    ("backward", "x dy scale mean inv_std", False),
+    ("backward+residual", "x dy y scale mean inv_std", True),
+    ("backward_eval", "x dy scale mean inv_std", False),
+]
+
+
+def every_kernel(dtype):
+    programs = []
+    for task, names, relu in VARIANTS:
+        saved = ("mean", "inv_std") if task.startswith("backward") else ()
+        types = [(n, dtype if n in TENSORS else FLOAT64 if n in saved else FLOAT32) for n in names.split()]
+        programs.append(program("cuda", task, tuple(types), relu, False))
+    return replace(programs[0], steps=tuple(step for each in programs for step in each.steps))
+
+
+def compiled(source, arch):
+    """The PTX and ptxas's report, from one run of NVRTC."""
+    api = pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
+    options = [f"-arch=sm_{arch}", "-std=c++17", "--ptxas-options=-v", f"-I{nvrtc.headers()}"]
+    _, handle = api.nvrtcCreateProgram(source.encode(), b"bn.cu", 0, [], [])
+    (status,) = api.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
+    api.nvrtcGetProgramLog(handle, log := bytearray(api.nvrtcGetProgramLogSize(handle)[1]))
+    assert status == 0, log.decode()
+    api.nvrtcGetPTX(handle, ptx := bytearray(api.nvrtcGetPTXSize(handle)[1]))
+    api.nvrtcDestroyProgram(handle)
+    return ptx.decode(), log.decode()
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_every_kernel_compiles_with_no_spill_and_wide_accesses(dtype, arch):
+    kernels = every_kernel(dtype)
+    names = set(kernels.functions.values())
+    ptx, log = compiled(render.source(kernels), arch)
+    assert "warning" not in log
+
+    bodies = dict(re.findall(r"\.entry (\w+)(.*?)\n}\n", ptx, re.S))
+    assert set(bodies) == names
+    wide = r"\.global\S*\.(v4\.[ubf]32|v2\.[ubf]64)"
+    for name in names:
+        if "scalar" not in name and "finish" not in name:
+            assert re.search("ld" + wide, bodies[name]), name
+            assert "_sum_" in name or re.search("st" + wide, bodies[name]), name
+
+    local = re.findall(r"properties for (bn_\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill", log)
+    assert {name for name, _, _ in local} == names
+    assert [each for each in local if each[1:] != ("0", "0")] == []
