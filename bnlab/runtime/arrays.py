@@ -106,11 +106,11 @@ def _torch_signature(array: Any) -> Hashable:
     try:
         return array.shape, array.stride(), array.dtype, array.device
     except RuntimeError:  # sparse or nested, which as_array refuses
-        return type(array)
+        return "not strided"
 
 
 class _Signatures(dict[type, Callable[[Any], Hashable]]):
-    def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
+    def __missing__(self, cls: Any) -> Callable[[Any], Hashable]:
         torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
         if (
             torch

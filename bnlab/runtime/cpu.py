@@ -77,7 +77,7 @@ def _fail(status: int) -> None:
 def _product() -> Any:
     def product(size: int, a: Any, b: Any, out: Any, m: int, k: int, n: int, *transposed: int) -> int:
         flat = [
-            np.frombuffer(_ffi.buffer(pointer, count * size), f"f{size}")
+            np.frombuffer(_ffi.buffer(pointer, count * size), f"f{size}")  # type: ignore[call-overload]
             for pointer, count in ((a, m * k), (b, k * n), (out, m * n))
         ]
         with np.errstate(all="ignore"):

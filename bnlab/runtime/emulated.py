@@ -63,7 +63,7 @@ class Emulated:
             }
             values |= constants
             for each in plan.launches:
-                arguments = [values[a] if isinstance(a, Buffer | Real) else a for a in each.args]
+                arguments: list[Any] = [values[a] if isinstance(a, Buffer | Real) else a for a in each.args]
                 if module and each.name:
                     module.launch(each.name, each.grid, each.block, arguments, each.shared)
                 else:

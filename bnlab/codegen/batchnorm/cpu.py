@@ -4,7 +4,7 @@ Work is cut into tasks by shape alone, so the result does not depend on the numb
 Planes shorter than a vector are treated as columns, with one line for each position in a sample.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -104,7 +104,7 @@ class _Schedule:
             "pitch": pitch,
         }
 
-    def finish(self, sums: dict[str, Argument]) -> Launch:
+    def finish(self, sums: Mapping[str, Argument]) -> Launch:
         variant = self.job.variant
         _, channels, inner = self.job.shape
         extra = {**sums, **(self.table if variant.writes else {}), "channels": channels, "inner": inner}

@@ -98,8 +98,7 @@
     Sums<double> sums = {};
     for (int warp = 0; warp < warps; ++warp) sums = sums + of_warp[warp * strip_width + thread];
 {% if resident %}
-    const long long count = rows;
-    {{ passes.finish("of_column[thread % V * blockDim.x + thread / V]") | trim | indent(4) }}
+    {{ passes.finish("of_column[thread % V * blockDim.x + thread / V]", "rows") | trim | indent(4) }}
 {% else %}
     // A row may hold the channels several times over, to make it a whole number of packs.
     const long long repeat = (first_column + thread) / channels;

@@ -118,8 +118,7 @@ walk.advance();
 
   __shared__ Line<Real> of_team[32];
   if (active && threadIdx.x == 0) {
-    const long long count = outer * inner;
-    {{ passes.finish("of_team[threadIdx.y]") | trim | indent(4) }}
+    {{ passes.finish("of_team[threadIdx.y]", "outer * inner") | trim | indent(4) }}
   }
   __syncthreads();
   if (!active) return;
