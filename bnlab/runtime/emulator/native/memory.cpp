@@ -71,20 +71,19 @@ __attribute__((noinline)) static bool admit(char* address, size_t bytes, Access 
       stop("shared", "", 0, shared_bytes);
     return true;
   }
-  Dl_info place, own;
-  if (region || !dladdr(address, &place)) bad_address("bounds", address, bytes, how, site);
-  if (place.dli_fbase == library) {
-    if (!image_low || address < image_low) image_low = address;
-    if (address >= image_high) image_high = address + 1;
-  } else if (!dladdr(&threadIdx, &own) || place.dli_fbase != own.dli_fbase) {
+  Dl_info place;
+  if (region || !dladdr(address, &place) || place.dli_fbase != library)
     bad_address("bounds", address, bytes, how, site);
-  }
+  if (!image_low || address < image_low) image_low = address;
+  if (address >= image_high) image_high = address + 1;
   return false;
 }
 
 static inline void observe(const volatile void* pointer, size_t bytes, Access how, const void* return_address) {
   char* address = (char*)pointer;
   if (size_t(address - stacks) < MAX_THREADS * STACK || (address >= image_low && address < image_high)) return;
+  auto in = [=](const auto& variable) { return size_t(address - (char*)&variable) < sizeof variable; };
+  if (in(threadIdx) || in(blockIdx) || in(blockDim) || in(gridDim)) return;
   const unsigned site = last_site = site_of(return_address);
   int i = 0;
   while (i < active_count && size_t(address - active[i]->data) >= active[i]->bytes) i++;
