@@ -27,11 +27,11 @@ sys.path.insert(0, str(ROOT))
 from bnlab import BnlabError  # noqa: E402
 from bnlab.bench import record  # noqa: E402
 from bnlab.bench.machine import describe_machine  # noqa: E402
-from bnlab.bench.process import child_environment  # noqa: E402
+from bnlab.bench.process import child_environment, usable_cores  # noqa: E402
 from bnlab.dtypes import FLOATS  # noqa: E402
 from bnlab.runtime import backends  # noqa: E402
 
-CORES = len(os.sched_getaffinity(0))
+CORES = usable_cores()
 NEEDS = {"memcheck": "compute-sanitizer", "racecheck": "compute-sanitizer", "standalone": "nvcc"}
 EXTRA = ("other-tests",)  # only when named
 ROOM_FOR_HUGE = 60e9  # with less GPU memory, "huge" waits until the rest is done

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bnlab.bench import networks, operators, timing
 from bnlab.bench.cases import NETWORKS, TRAFFIC, Case, library_of
@@ -97,9 +98,13 @@ def _checked(name: str, case: Case, result: Any, expected: Sequence[torch.Tensor
 
 def _dispatched(call: Call) -> str:
     """The operators under F.batch_norm that did the work: cuDNN's, or PyTorch's own."""
-    with torch.autograd.profiler.profile() as trace:
+    names = []
+
+    class Watch(TorchDispatchMode):  # a profiler would leave hooks behind that slow later launches
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
         call()
-    names = (event.name.removeprefix("aten::") for event in trace.function_events)
-    return ", ".join(
-        dict.fromkeys(name for name in names if "_batch_norm" in name[1:] and "impl" not in name)
-    )
+    return ", ".join(dict.fromkeys(name for name in names if "batch_norm" in name))

@@ -37,7 +37,7 @@ class Bench(Report):
         if startup := record.get("startup"):
             blocks += [Heading("Start-up and commands"), _startup(startup)]
         if busy := self._disturbed():
-            warning = f"Other work took cores during {busy} cases. Thread pools then stall: don't trust those times."
+            warning = f"Other work took cores during {busy} cases, so don't trust their times."
             blocks.append(Text(warning, "warn"))
         if pending := record.get("pending"):
             blocks.append(Text(f"{len(pending)} cases are not timed yet: run again with --resume.", "warn"))

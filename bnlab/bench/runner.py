@@ -12,12 +12,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-import bnlab
 from bnlab import peers
 from bnlab.bench import record as records
 from bnlab.bench import startup
 from bnlab.bench.cases import PEERS, Case, library_of
-from bnlab.bench.process import Worker
+from bnlab.bench.process import Worker, usable_cores
 from bnlab.errors import BackendError
 from bnlab.runtime import backends
 
@@ -88,6 +87,7 @@ def _rows(
     """The row of each pending case. After a crash a new worker goes on, without the peer that caused it."""
     pending = record["pending"]
     crashes: dict[tuple[str, str], str] = {}
+    lost = 0  # cases in a row: a fault that recurs would cost a new process for every case
 
     def excuse(text: str, name: str) -> str | None:
         dropped = sum(culprit == name for _, culprit in crashes) >= _CRASHES_FORGIVEN
@@ -107,6 +107,7 @@ def _rows(
                     row["results"] |= {
                         name: {"failed": why} for name in rivals if (why := excuse(text, name))
                     }
+                    lost = 0
                     yield text, row
                     if not pending:
                         return
@@ -116,7 +117,10 @@ def _rows(
         if library_of(culprit) in rivals:
             crashes[pending[0], library_of(culprit)] = why
         else:
+            lost += 1
             yield pending[0], {"results": {"bnlab": {"failed": why}}}
+        if lost > _CRASHES_FORGIVEN:
+            return
         if pending:
             worker = Worker(settings.backend, settings.threads, "time", deadline)
 
@@ -137,7 +141,7 @@ def _rivals(settings: Settings) -> list[str]:
 def _shares(pending: list[str], settings: Settings, rivals: list[str]) -> list[list[str]]:
     """Cases for each compiling process. Those that share bnlab's kernels go to the same one."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    jobs = settings.jobs or min(bnlab.get_num_threads(), memory // _BYTES_A_WORKER, 16)
+    jobs = settings.jobs or min(usable_cores(), memory // _BYTES_A_WORKER, 16)
     groups: dict[tuple[str, ...], list[str]] = {}
     for text in pending:
         case = Case.parse(text)

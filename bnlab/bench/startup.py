@@ -35,6 +35,7 @@ COMMANDS = {
     "check, a NumPy function": "check function.py:batch_norm --budget {budget}",
     "compare, a million values": "compare values{n}.npy values{n}.npy",
     "fixtures": "fixtures {out}",
+    "misses": "misses",
     f"audit with inputs, {_MODEL}": "audit model{n}.onnx --inputs x.npy --backend {backend}",
     "fold, the same model": "fold model{n}.onnx {out}/folded.onnx",
     "bounds, the same model": "bounds model{n}.onnx --lower 0 --upper 0.001",
@@ -54,9 +55,10 @@ def measure(backend: str, threads: int, rounds: int) -> list[dict[str, Any]]:
         def python(*arguments: str, cache: str = "cache") -> str:
             variables = {"BNLAB_CACHE_DIR": str(folder / cache), "BNLAB_NUM_THREADS": str(threads)}
             command, environment = [sys.executable, *arguments], child_environment(**variables)
-            return subprocess.run(
-                command, cwd=folder, env=environment, capture_output=True, text=True, check=True
-            ).stdout
+            done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+            if not (done.returncode == 1 and "misses" in arguments):  # the published tests do miss faults
+                done.check_returncode()
+            return done.stdout
 
         def inside(before: str, timed: str, cold: bool = False) -> float:
             cache = tempfile.mkdtemp(dir=folder) if cold else "cache"

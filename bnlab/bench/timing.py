@@ -18,7 +18,7 @@ from bnlab.bench.contest import Call
 
 Sampler = Callable[[], float]  # seconds a call, from one more measurement
 
-_BURST = {"cpu": 5e-3, "cuda": 1.5e-3}
+_BURST = {"cpu": 4e-3, "cuda": 1e-3}
 _LONG_CALL = 0.02  # waking threads and warming caches are lost in a call this long
 _MOST_SETS = 64
 
@@ -48,18 +48,21 @@ def _device_clock() -> float:
 
 def whole_calls(call: Call, device: str) -> Sampler:
     """Time calls back to back, as a user's loop would make them: allocation and freeing included."""
-    burst = timeit.Timer(call, timer=_device_clock if device == "cuda" else time.perf_counter).timeit
-    number = 1
-    while (took := burst(number)) < _BURST[device] / 4:
-        number *= 4
-    number = math.ceil(number * _BURST[device] / took)
+    timer = timeit.Timer(call, timer=_device_clock if device == "cuda" else time.perf_counter)
+    latest = timer.timeit(1)
+
+    def burst() -> float:
+        nonlocal latest  # each burst sizes the next, so one slow start can't shorten them all
+        number = math.ceil(_BURST[device] / latest)
+        latest = timer.timeit(number) / number
+        return latest
 
     def sample() -> float:
         if device == "cpu":
             wait_for_idle_threads()
-            if took < _LONG_CALL:
-                burst(number // 2 + 1)
-        return burst(number) / number
+        if latest < _LONG_CALL:
+            burst()
+        return burst()
 
     return sample
 

@@ -21,17 +21,13 @@ from bnlab.zoo import CASES, data_path
 
 SHAPE = (1025, 512, 1, 1)
 
-# Wrong kernels, as what they leave in an output that started as ones.
-_FAULTS: dict[str, Callable[..., Any]] = {
-    "does nothing": lambda x, *_: np.ones_like(x),
-    "copies x": lambda x, *_: x,
-    "swaps scale and bias": lambda x, *p: reference.batch_norm(x, p[1], p[0], *p[2:]),
-    "forgets the square root": lambda x, scale, bias, mean, var: reference.batch_norm(
-        x, scale, bias, mean, var**2
-    ),
-    "reads the next channel's parameters": lambda x, *rest: reference.batch_norm(
-        x, *np.roll(rest, -1, axis=1)
-    ),
+# Wrong kernels, as what they leave in an output that started as ones. p is scale, bias, mean, var.
+_FAULTS: dict[str, Callable[[Any, Any], Any]] = {
+    "does nothing": lambda x, p: np.ones_like(x),
+    "copies x": lambda x, p: x,
+    "swaps scale and bias": lambda x, p: reference.batch_norm(x, p[1], p[0], p[2], p[3]),
+    "forgets the square root": lambda x, p: reference.batch_norm(x, p[0], p[1], p[2], p[3] ** 2),
+    "reads the next channel's parameters": lambda x, p: reference.batch_norm(x, *np.roll(p, -1, axis=1)),
 }
 
 
@@ -65,7 +61,7 @@ class Cudnn(Report):
 
 def call_cudnn(path: str | Path | None = None, budget_mb: float = 512, *, gpu: bool = True) -> Cudnn:
     """Make the original call, repeat it on random data, and search for limits unless `budget_mb` is 0."""
-    no_gpu = runtime.problem("cuda") if gpu else "The cuda back end was not among those chosen."
+    no_gpu = runtime.problem("cuda") or (None if gpu else "The cuda back end was not among those chosen.")
     try:
         library = cudnn_api.load(path)
     except BackendError as error:
@@ -93,7 +89,7 @@ class Findings(Report):
     cudnn: Cudnn
     models_backend: str | None
     trials: list[Trial]
-    blind: dict[str, tuple[float, float]]
+    blind: dict[str, list[float]]
 
     @property
     def ok(self) -> bool:
@@ -137,7 +133,7 @@ class Findings(Report):
 def run(
     name: str, backends: Sequence[str], cudnn: str | Path | None = None, budget_mb: float = 512
 ) -> Outcome:
-    found = call_cudnn(cudnn, budget_mb, gpu="cuda" in backends or bool(runtime.problem("cuda")))
+    found = call_cudnn(cudnn, budget_mb, gpu="cuda" in backends)
     ones, random = _all_ones(), random_arguments(SHAPE)
     right = (CASES[name].published["y"], reference.batch_norm(*random))
     rows = [
@@ -146,7 +142,9 @@ def run(
         for variant, data, y in zip(("all ones", "random, vs float64"), (ones, random), right, strict=True)
     ]
     blind = {
-        fault: (float(np.abs(wrong(*ones) - right[0]).max()), float(np.abs(wrong(*random) - right[1]).max()))
+        fault: [
+            float(np.abs(wrong(x, p) - y).max()) for (x, *p), y in zip((ones, random), right, strict=True)
+        ]
         for fault, wrong in _FAULTS.items()
     }
     where = next((backend for backend in ("cuda", "emulator") if backend in backends), None)

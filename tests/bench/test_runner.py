@@ -97,6 +97,11 @@ def test_our_own_crash_fails_that_case_and_a_resume_retries_it(scripted, tmp_pat
     assert all(map(record.is_right, run(tmp_path / "a.json", resume=True)["rows"].values()))
 
 
+def test_it_gives_up_when_every_case_crashes(scripted, tmp_path):
+    scripted.dies = staticmethod(lambda case, name: True)
+    assert run(tmp_path / "a.json")["pending"] == [str(CASES[3])]
+
+
 def test_the_time_limit_keeps_what_is_done_and_a_new_run_keeps_the_old_file(scripted, tmp_path):
     scripted.dies = staticmethod(lambda case, name: case == str(CASES[2]))
     stopped = run(tmp_path / "a.json", time_limit=0)

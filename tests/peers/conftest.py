@@ -30,6 +30,7 @@ def host_cupy(monkeypatch):
     makers = {"asarray": np.array, "ones": np.ones, "full": np.full}
     cupy = SimpleNamespace(
         **{name: lambda *args, make=make: make(*args).view(HostArray) for name, make in makers.items()},
+        ndarray=HostArray,
         asnumpy=np.asarray,
         cuda=SimpleNamespace(
             get_current_stream=lambda: SimpleNamespace(ptr=0),

@@ -16,6 +16,7 @@ def device(request):
         return cudnn_api.load(request.getfixturevalue("mock_cudnn")), np, lambda array: array.ctypes.data
     if why := peers.problem("cudnn"):
         pytest.skip(why)
+    cudnn_api.load().set_stream(0)
     return cudnn_api.load(), pytest.importorskip("cupy"), cupy_address
 
 
@@ -39,7 +40,7 @@ def test_three_passes(device, shape, last, workspace, rng):
     if workspace:
         plan.use_workspace(lambda size: xp.empty(size, np.uint8))
     out, (saved_mean, inv_std, dscale, dbias) = up(x * np.nan), [up(mean * np.nan) for _ in range(4)]
-    plan.inference(up(x), out, *map(up, (scale, bias, mean, var)), 1e-3)
+    plan.inference(up(x), out, *map(up, (scale, bias, mean, var)), eps=1e-3)
     same(out, reference.batch_norm(x, scale, bias, mean, var, eps=1e-3))
     plan.train(up(x), out, up(scale), up(bias), saved_mean, inv_std)
     y, batch_mean, _, batch_inv_std = reference.batch_norm_train(x, scale, bias)
