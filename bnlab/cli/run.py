@@ -123,7 +123,7 @@ def _check_destination(path: Path, outputs: int, sources: list[str]) -> None:
 
 
 def _save(arrays: Mapping[str, Any], path: Path) -> None:
-    from bnlab.standalone import write_all
+    from bnlab.graph.files import write
 
     content = io.BytesIO()
     if path.suffix == ".npy":
@@ -133,4 +133,4 @@ def _save(arrays: Mapping[str, Any], path: Path) -> None:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
-    write_all(path.parent, {path: content.getvalue()})
+    write(content.getvalue(), path)

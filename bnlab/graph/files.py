@@ -85,14 +85,14 @@ def _locate(tensor: onnx.TensorProto, model_path: Path | None) -> tuple[Path, in
     return path, offset
 
 
-def write(model: onnx.ModelProto, path: Path) -> None:
+def write(content: onnx.ModelProto | bytes, path: Path) -> None:
     """Write one file, whole or not at all."""
     if path.exists() and not path.is_file():
         raise InputError(f"Can't write '{path}': it is a folder or a device. Name a file.")
     partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
         try:
-            partial.write_bytes(model.SerializeToString())
+            partial.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

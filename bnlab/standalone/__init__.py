@@ -95,7 +95,7 @@ def generate(
     )
     main = render.template("standalone/main.j2", check=selfcheck.build(traced), **common)
     files = {result.header: f"{text}\n".encode(), result.main: f"{main}\n".encode()}
-    write_all(folder, files | ({result.weights: packed.data} if result.weights else {}))
+    _write(folder, files | ({result.weights: packed.data} if result.weights else {}))
     return result
 
 
@@ -122,7 +122,7 @@ def _default_name(source: Source) -> str:
     return "_".join(re.findall(r"[A-Za-z0-9]+", plain))[:100] or "model"
 
 
-def write_all(folder: Path, files: Mapping[Path, bytes]) -> None:
+def _write(folder: Path, files: Mapping[Path, bytes]) -> None:
     """Nothing is replaced until every file has been written in full."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -116,6 +116,7 @@ def every_kernel(dtype):
     )
     tokens = g("Reshape", image, np.array([0, 15, 8]))
     attention = g("MatMul", tokens, g("Transpose", tokens, perm=[0, 2, 1]))
+    picked = g("Gather", image, np.array([-1, 0, 3]), axis=2)
     outputs = [
         chain,
         g("Softmax", wide),
@@ -129,7 +130,7 @@ def every_kernel(dtype):
             g("Mul", g("Transpose", image, perm=[3, 0, 2, 1]), g.random(3)),
             g.random(low=-0.5, high=-0.4),
         ),
-        g("ReduceMean", image, axes=[0, 2, 3]),
+        g("ReduceMean", g("Concat", image, picked, axis=2), axes=[0, 2, 3]),
     ]
 
     def inputs(batch):

@@ -8,7 +8,8 @@ import pytest
 import bnlab
 from bnlab import reference
 from bnlab.dtypes import BFLOAT16, FLOATS
-from bnlab.runtime import nvrtc
+from bnlab.runtime import emulated, nvrtc
+from bnlab.runtime.emulator.checked import CheckedModule
 from tests.compile.graphs import Builder, assert_close, every_kernel, exact, mlp
 
 
@@ -21,6 +22,13 @@ def test_every_kernel(backend, dtype):
         outputs = model(*given)
         assert {y.dtype for y in outputs} == {dtype}
         assert_close(outputs, exact(proto, *given))
+
+
+def test_no_kernel_races_or_strays_out_of_bounds(monkeypatch):
+    monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(load=CheckedModule))
+    proto, inputs = every_kernel(np.float32)
+    given = inputs(35)
+    assert_close(bnlab.compile(proto, backend="emulator", poison=True)(*given), exact(proto, *given))
 
 
 def test_every_kernel_unfused(backend):

@@ -31,6 +31,7 @@ def test_inputs_go_by_position_or_name_in_any_layout(block, rng):
     x, skip = rng.standard_normal((2, 5, 3, 4), np.float32)
     y = block(x, skip)
     assert_close(y, exact(residual_block(), x, skip))
+    assert np.array_equal(block(x.tolist(), skip), y)
     strided = np.repeat(x, 2, axis=2)[..., ::2]
     for again in (block(x, self=skip), block(self=skip, x=x), block({"x": x, "self": skip})):
         assert np.array_equal(again, y)
@@ -209,3 +210,16 @@ def test_device_arrays_stay_on_the_device(kind, rng):
     y = model(given)
     assert (type(y), model.plan.backend) == (type(given), "cuda")
     assert_close(arrays.to_numpy(y), exact(proto, x))
+
+
+def test_inputs_with_unnamed_sizes_still_fuse(backend):
+    g = Builder()
+    x, skip = g.input([None, 3, None]), g.input([None, 3, None])
+    y = g("Add", skip, g.bn(x, 3))
+    proto = g.model(g("Add", g.input([None, 3]), g.linear(g("ReduceMean", y, axes=[2], keepdims=0), 3, 3)))
+    model, given = (
+        bnlab.compile(proto, backend=backend),
+        (g.random(5, 3, 4), g.random(5, 3, 4), g.random(5, 3)),
+    )
+    assert_close(model(*given), exact(proto, *given))
+    assert [step.operators[-1] for step in model.plan] == ["Add", "ReduceMean", "Add"]

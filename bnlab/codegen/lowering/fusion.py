@@ -77,11 +77,13 @@ def is_small(work: Work) -> bool:
 def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool) -> list[Group]:
     """The work that `outputs` need, in an order that can run. Unfused, a group is one node."""
     readers = Counter(tensor.memory for tensor in outputs)
-    needed = []
+    needed, consumed = [], set[Tensor]()
     for item in reversed(work):
         if any(readers[tensor] for tensor in item.outputs):
             needed.append(item)
-            readers.update(operand.tensor.memory for operand in item.operands)
+            read = [operand.tensor.memory for operand in item.operands]
+            readers.update(read)
+            consumed.update(read)
 
     # A group moves to the end as it grows, where all that its new stage reads has been computed.
     makers: dict[Tensor, Group] = {}
@@ -95,7 +97,7 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool) -> list[G
                 and (fuse or item.node is maker.head.node)
                 and readers[operand.tensor] == 1
                 and operand.fills(item.out.shape)
-                and _accepts(maker, item, slot, readers)
+                and _accepts(maker, item, slot, consumed)
             ):
                 chosen = makers.pop(operand.tensor)
                 chosen.stages.append(Stage(item, slot))
@@ -106,7 +108,7 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool) -> list[G
     return list(makers.values())
 
 
-def _accepts(maker: Group, item: Map | Normalize, slot: int, readers: Counter[Tensor]) -> bool:
+def _accepts(maker: Group, item: Map | Normalize, slot: int, consumed: set[Tensor]) -> bool:
     head = maker.head
     if (
         len(maker.stages) == MAX_STAGES
@@ -116,8 +118,8 @@ def _accepts(maker: Group, item: Map | Normalize, slot: int, readers: Counter[Te
     if isinstance(item, Normalize):
         return isinstance(head, Product) and slot == 0
     if isinstance(head, Normalize | Train):
-        if any(readers[tensor] for tensor in head.outputs[1:]):
-            return False  # those readers may come before the place that the group would move to
+        if consumed.intersection(head.outputs[1:]):
+            return False  # the statistics' readers may come before the group's new place
         if item.activation:
             return not any(isinstance(s.work, Map) and s.work.activation for s in maker.stages)
         residual = item.node.op_type == "Add" and all(o.fills(item.out.shape) for o in item.operands)

@@ -66,7 +66,7 @@ class Operand:
 
     def fills(self, shape: Shape) -> bool:
         """Whether this is read once and in order by a kernel that walks `shape`."""
-        return self.tensor.shape == shape and self.strides == dense_strides(shape)
+        return self.tensor.rank == len(shape) and self.strides == dense_strides(shape)
 
 
 @dataclass(frozen=True, eq=False)
