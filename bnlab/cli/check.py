@@ -14,7 +14,10 @@ from bnlab.errors import InputError
 if TYPE_CHECKING:
     from bnlab.show import Report
 
-_TARGETS = "file.py:function, file.cu[:kernel], library.so:function, module:name, or saved arrays (files or a folder)."
+_TARGETS = (
+    "file.py:function, file.cu[:kernel], library.so:function, module:name, or saved arrays (files or "
+    "a folder)."
+)
 
 
 def command(

@@ -76,10 +76,10 @@ def _python(where: Path | str, name: str) -> Any:
 
 def _kernel(path: Path, name: str) -> tuple[Any, dict[str, Any]]:
     from bnlab.kernel import Kernel
+    from bnlab.runtime.emulator.source import kernels
 
     source = path.read_text(encoding="utf-8-sig", errors="replace")
-    code = re.sub(r"//.*|/\*[\s\S]*?\*/|__launch_bounds__\s*\([^)]*\)", " ", source)
-    names = [name] if name else re.findall(r"__global__[^(;{]*?(\w+)\s*\(", code)
+    names = [name] if name else list(kernels(source))
     if len(set(names)) != 1:
         raise InputError(
             f"{path} has {len(names)} __global__ kernels ({', '.join(names)}). Write {path}:NAME."

@@ -99,7 +99,8 @@ def _settle(lab: Lab, entries: list[Entry], wanted: str | None, report: CheckRep
 
 
 def _examine(lab: Lab, entries: list[Entry], budget: int, report: CheckReport, progress: bool) -> None:
-    failures = []
+    failures: list[Case] = []
+    misread: set[int] = set()
     weights = [entry.case.size + 20_000 for entry in entries]
     with tqdm(total=sum(weights), disable=not progress, file=sys.stderr, leave=False, bar_format=_BAR) as bar:
         for number, (entry, weight) in enumerate(zip(entries, weights, strict=True)):
@@ -108,19 +109,28 @@ def _examine(lab: Lab, entries: list[Entry], budget: int, report: CheckReport, p
                     f"the last {len(entries) - number} cases were not run: failures were taking too long"
                 )
                 break
+            if entry.case.size > _SAFE_SIZE and len(entry.case.shape) in misread:
+                report.note("large cases were not run in the ranks where small ones give no usable result")
+                continue
             bar.set_description_str(f"bnlab.check: {entry.group}", refresh=False)
             trial = lab.run(entry.case)
             tally.record(report, entry, trial)
-            if trial.symptoms and entry.required:
+            if tally.fails(entry, trial):
                 failures.append(entry.case)
+            if "shape" in trial.symptoms or (
+                entry.group == "ranks" and trial.symptoms and not trial.evidence
+            ):
+                misread.add(len(entry.case.shape))
             bar.update(weight)
         if failures:
             bar.set_description_str("bnlab.check: looking for the cause")
             ranks = sorted({len(entry.case.shape) for entry in entries})
             report.findings += Diagnosis(lab, entries[0].case, ranks, budget).findings(failures)
-    tally.conclude(report, budget, lab.trials)
+    tally.conclude(report, entries, budget, lab.trials.values())
 
 
+# A function that misreads a rank may broadcast its input into the square of its size.
+_SAFE_SIZE = 1024
 _BAR = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}"
 
 

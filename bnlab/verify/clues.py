@@ -61,8 +61,8 @@ def precision(samples: Sequence[Evidence], name: str) -> str | None:
         errors = [
             np.abs(s.outputs[name] - s.expected[name]).max() / np.abs(s.expected[name]).max() for s in samples
         ]
-    typical = float(np.median(errors))
-    if not 0 < typical < 2**-6:
+    typical = float(np.median(errors[:12]))  # the suite starts with short sums
+    if not 0 < typical < 2**-7:
         return None
     bits = round(-np.log2(typical))
     like = (
@@ -70,8 +70,8 @@ def precision(samples: Sequence[Evidence], name: str) -> str | None:
     )
     step = f"low precision ({like})" if like else "low precision"
     return (
-        f"{name} is right to only about {bits} bits (relative error {typical:.1g}), more than rounding explains: "
-        f"bnlab can't tell the step, so look for {step} or an approximate rsqrt"
+        f"it is right to only about {bits} bits (relative error {typical:.1g}), so "
+        f"look for {step} or an approximate rsqrt"
     )
 
 
@@ -91,6 +91,13 @@ def linearity(sample: Evidence) -> str | None:
         return "y is not a straight line in x within a channel, so look at indexing or a nonlinear step"
     if (np.abs(tilt) <= slack).all():
         return "each channel's slope is right but its offset is wrong, so look at the mean and the bias"
+    if sample.mode == "train" and (np.abs(shift) <= slack).all():
+        with np.errstate(all="ignore"):
+            ratios = np.square((expected * x).sum(axis=1) / (y * x).sum(axis=1))
+        return (
+            f"the mean is right, but y is scaled as if the variance were {np.nanmedian(ratios):.4g} "
+            "times the true one"
+        )
     return "each channel's slope is wrong, so look at the scale, the variance and eps"
 
 
@@ -100,21 +107,28 @@ def verdicts(sample: Evidence) -> str | None:
 
 
 def describe(
-    samples: Sequence[Evidence], when: str = "", right: Sequence[tuple[int, ...]] = ()
+    samples: Sequence[Evidence], when: str = "", right: Sequence[tuple[int, ...]] | None = ()
 ) -> tuple[str, bool]:
-    """A sentence on the first wrong output, and whether it holds a pattern. `when` says which cases fail."""
+    """A sentence on the first wrong output, and whether it says how that is wrong.
+
+    `when` says which cases fail, and `right` lists shapes that pass. With None, no place is looked for.
+    """
     first = samples[0]
     name = first.wrong[0].name
     samples = [sample for sample in samples if wrong_in(sample, name)]
-    how, where = filling(samples, name), place(samples, name, right)
+    how = filling(samples, name)
     head = f"{name} is {how or 'wrong'}{when}"
-    if where:
+    if right is not None and (where := place(samples, name, right)):
         return (f"{head}: {where}" if when else f"{head} in {where}"), True
     if not how and (related := relation(first, name)):
         return (f"{head}: {related}" if when else related), True
-    if not how and (inexact := precision(samples, name)):
-        return (f"{head}: {inexact}" if when else inexact), bool(when)
-    if when or how == traits.UNWRITTEN:
-        return head, True
-    hints = [hint for hint in (linearity(first), verdicts(first)) if hint]
-    return "; ".join([f"{head}, and {UNKNOWN}", *hints]), False
+    return head, bool(how and (when or how == traits.UNWRITTEN))
+
+
+def guesswork(head: str, samples: Sequence[Evidence], *more: str | None) -> str:
+    """Admits that the cause is not known, and gives what hints there are."""
+    first = samples[0]
+    name = first.wrong[0].name
+    inexact = precision([sample for sample in samples if wrong_in(sample, name)], name)
+    hints = [inexact or linearity(first), verdicts(first), *more]
+    return "; ".join([f"{head}, but {UNKNOWN}", *filter(None, hints)])

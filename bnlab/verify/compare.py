@@ -182,5 +182,6 @@ def _describe(difference: Difference, actual: Array, expected: Array, allowed: A
         return [f"{name} is {how} only in {where}"]
     nans = f", {difference.nans} of them NaN" if difference.nans and how == "wrong" else ""
     return [
-        f"{name} is {how} in {difference.wrong} of {actual.size} elements{nans}, with no pattern that bnlab knows"
+        f"{name} is {how} in {difference.wrong} of {actual.size} elements{nans}, with no pattern "
+        "that bnlab knows"
     ]

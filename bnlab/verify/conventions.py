@@ -37,7 +37,8 @@ def objection_to(found: str, wanted: str | None) -> str | None:
         return f"it follows {describe_convention(found)}, not {describe_convention(wanted)}"
     if found == "mixed" and wanted is None:
         return (
-            "it mixes conventions: momentum weighs the old value, as in ONNX, but the variance divides by n - 1, "
+            "it mixes conventions: momentum weighs the old value, as in ONNX, but the variance "
+            "divides by n - 1, "
             "as in PyTorch (convention='mixed' accepts that)"
         )
     return None

@@ -59,7 +59,7 @@ def draw(kind: str, mode: str, shape: tuple[int, ...], dtype: str, seed: int) ->
     mean, var = centre + spread * uniform(0.2, 0.6, True), np.square(spread) * uniform(0.4, 1.6)
     x, dy = centre + spread * noise(), noise() + uniform(0.3, 1, True)
     if kind == "exact":
-        x = rng.integers(-2, 3, (channels, 1)) + _balanced(rng, channels, count, dtype)
+        x = _balanced(rng, channels, count, dtype) + rng.integers(-2, 3, (channels, 1))
         # In a long sum dy is centred, so that partial sums stay small whatever it is multiplied by.
         dy = rng.integers(-2, 3, (channels, count)) + rng.choice([-1.0, 1.0], (channels, 1)) * (count <= 128)
         dy[:, -1:] = _spike(count, dtype)
@@ -92,7 +92,7 @@ def _spike(count: int, dtype: str) -> float:
 
 
 def _balanced(rng: np.random.Generator, channels: int, count: int, dtype: str) -> Array:
-    """Whole numbers whose rows sum to zero. Their squares sum to less than 2^24, so float32 adds them exactly.
+    """Whole numbers whose rows sum to zero, and whose squares sum to under 2^24: exactly, in float32.
 
     The last is large, so that a sum which stops early shows at any length.
     """

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from bnlab.verify import clues, traits
+from bnlab.verify import clues, experiments, traits
 from bnlab.verify.cases import Case
 from bnlab.verify.difference import Difference
 from bnlab.verify.domain import Domain, find_domain
@@ -35,21 +35,23 @@ class Diagnosis:
     def __init__(self, lab: Lab, plain: Case, ranks: Sequence[int], budget: int) -> None:
         self.lab, self.plain, self.ranks, self.budget = lab, plain, ranks, budget
         self.ignored: set[Case] = set()
+        self.varies = False
 
     def findings(self, failures: Sequence[Case]) -> list[Finding]:
         self.ignored = set(self.lab.trials) - set(failures)
         found = []
-        varies = any("varies" in self.lab.symptoms(case) for case in failures)
+        self.varies = any("varies" in self.lab.symptoms(case) for case in failures)
         for kind in _KINDS:
             pending = list(failures)
-            for _ in range(_MOST):
+            for attempt in range(_MOST):
                 pending = [case for case in pending if kind in self.lab.symptoms(case)]
                 if not pending:
                     break
                 finding, covered = (
                     self._wrong(pending) if kind == "wrong" else self._behaviour(kind, pending[0])
                 )
-                if finding.known or not varies:  # noise has no formula
+                # Noise has no formula, and what a found cause leaves over is mostly its own rounding.
+                if finding.known or not (self.varies or attempt):
                     found.append(finding)
                 pending = [case for case in pending[1:] if not covered(case)]
         # What was never written varies too, which is the lesser news.
@@ -66,12 +68,16 @@ class Diagnosis:
         small = self._shrink(seed, fails)
         domain = self._domain(small, fails)
         detail = self.lab.symptoms(small)[kind]
-        when = f" {domain}" if domain and (domain.exact or kind == "raises") else ""
+        when = f" {domain}" if domain and kind != "varies" and (domain.exact or kind == "raises") else ""
         text = {
             "raises": f"it raises an exception{when}: {detail[:600]}",
             "returns": f"it {detail}{when}",
             "changes": f"it changes (overwrites) its input {detail} in place{when}",
         }.get(kind, f"{detail}{',' if when else ''}{when}")
+        if detail.startswith("KernelError: "):
+            text = f"it fails{when}: {detail.removeprefix('KernelError: ')}"
+        if not small.size and kind == "raises":
+            text += " (skip='empty batch' leaves that case out)"
         covers = domain.holds if domain and when else lambda case: True
         return Finding([text], small), lambda case: fails(case) and covers(case)
 
@@ -94,13 +100,27 @@ class Diagnosis:
             small = self._shrink(offset, self._is_wrong)
             return self._finding([clues.CANCELLATION], small, offset), self._excused
         right = [case.shape for case in self._passing() if case.size <= 4096][::3]
-        text, known = clues.describe(samples, f" {domain}" if domain else "", right)
-        if match and match.explained >= 0.8 * len(samples) and (domain or not known):
+        # Special values sit in every other channel, which is the data's pattern and not the fault's.
+        special = all(case.data not in ("plain", "exact") for case in cases)
+        text, known = clues.describe(samples, f" {domain}" if domain else "", None if special else right)
+        if match and match.explained >= max(2, 0.8 * len(samples)) and (domain or not known):
+            domain = self._domain(small, self._is_wrong, match.faults) or domain
             formula = ", and ".join(fault.text for fault in match.faults)
             text, known = f"{name} is wrong {domain or 'in some cases'}: {formula}", True
+            known = bool(domain) or not self.lab.assumed
+        elif not known:
+            text, known = self._experiment(text, seed, samples)
         finding = self._finding([text], small, seed)
-        finding.known = known
-        return finding, domain.holds if domain else lambda case: True
+        finding.known = known or bool(domain)
+        return finding, domain.holds if domain and domain.exact else lambda case: True
+
+    def _experiment(self, head: str, seed: Case, samples: list[Evidence]) -> tuple[str, bool]:
+        base = self.lab.evidence(seed)
+        if seed.size > SMALL or self.lab.exhausted or not base or not base.wrong or self.varies:
+            return clues.guesswork(head, samples), False
+        if found := experiments.dependence(self.lab, seed, base):
+            return f"{head}: {found}", True
+        return clues.guesswork(head, samples, experiments.innocent_values(self.lab, seed, base)), False
 
     def _formula(self, faults: Faults, seed: Case, small: Case, domain: Domain | None) -> Finding:
         causes = [fault.text for fault in faults]
@@ -137,7 +157,7 @@ class Diagnosis:
             case = seed.but(shape=(seed.shape[0], channels, *seed.shape[2:]))
             if case.size > self.budget or [self._is_wrong(case.but(seed=s)) for s in order] != [False, True]:
                 return None
-        return "it is right the first time it sees a shape and wrong the next: stale state is cached between calls"
+        return "stale state is cached between calls: it is right the first time it sees a shape, then wrong"
 
     def _key(self, kind: str, case: Case) -> str | None:
         if case not in self.lab.trials and self.lab.exhausted:
@@ -162,7 +182,8 @@ class Diagnosis:
             fails(case)
         return small
 
-    def _domain(self, small: Case, fails: Callable[[Case], bool]) -> Domain | None:
+    def _domain(self, small: Case, fails: Callable[[Case], bool], faults: Faults = ()) -> Domain | None:
+        """With `faults`, a pass counts only if they would have shown in it."""
         tried = [case for case in list(self.lab.trials) if case.size or not small.size]
         failing = [case for case in tried if fails(case) and case not in self.ignored]
         passing = [
@@ -173,6 +194,9 @@ class Diagnosis:
             and (trial.evidence or case.size > SMALL)
             and "raises" not in trial.symptoms
         ]
+        if faults:
+            samples = ((case, self.lab.evidence(case)) for case in passing if case.size < 1 << 18)
+            passing = [case for case, e in samples if e and not e.explained_by(faults, loose=True)]
         return find_domain(small, failing or [small], passing)
 
     def _samples(self, cases: list[Case]) -> list[Evidence]:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from bnlab.verify import data
 from bnlab.verify.cases import Case
 from bnlab.verify.layouts import LAYOUTS
 
-Test = Callable[[Case], bool]
+Test = Callable[..., bool]  # of a Case
 
 _SIZES: dict[str, Callable[[Case], int]] = {
     "N": lambda c: c.shape[0],
@@ -53,17 +54,19 @@ def find_domain(example: Case, failing: Sequence[Case], passing: Sequence[Case])
     rules = [Domain(text, test) for text, test in _conditions(example, failing, passing) if test(example)]
     covers = np.array([[rule.holds(case) for case in (*failing, *passing)] for rule in rules])
     weights = np.r_[np.ones(len(failing)), np.full(len(passing), -1.5)]
+    # Small errors hide in long sums, which would look like an upper limit.
+    pairable = [i for i, rule in enumerate(rules) if " < " not in rule.text]
     singles = [(i,) for i in range(len(rules))]
-    choices: list[tuple[int, ...]] = [*singles, *itertools.combinations(range(len(rules)), 2)]
+    choices: list[tuple[int, ...]] = [*singles, *itertools.combinations(pairable, 2)]
 
     def score(choice: tuple[int, ...]) -> float:
-        inside = covers[list(choice)].all(axis=0)
+        inside: Any = covers[list(choice)].all(axis=0)
         return inside @ weights + 2 * inside[: len(failing)].all() - (3 + 0.03 * len(failing)) * len(choice)
 
     best = max(choices, key=score)
-    inside = covers[list(best)].all(axis=0)
+    inside: Any = covers[list(best)].all(axis=0)
     hits, misses = inside[: len(failing)].sum(), inside[len(failing) :].sum()
-    if misses > min(hits, len(passing)) / 4 or hits < min(2, len(failing)):
+    if misses > min(hits, len(passing)) / 4 or hits < max(min(2, len(failing)), len(failing) / 5):
         return None
     text = " and ".join(rules[i].text for i in best)
     return Domain(
@@ -95,11 +98,11 @@ def _conditions(
     yield f"rank {rank}", lambda c: len(c.shape) == rank
     for other in range(2, 7):
         yield (
-            f"ranks other than {other} (pass ranks={other} if that is by design)",
+            f"ranks other than {other}",
             lambda c, r=other: len(c.shape) != r,
-        )  # type: ignore[misc]
-        yield f"rank above {other}", lambda c, r=other: len(c.shape) > r  # type: ignore[misc]
-        yield f"rank below {other}", lambda c, r=other: len(c.shape) < r  # type: ignore[misc]
+        )
+        yield f"rank above {other}", lambda c, r=other: len(c.shape) > r
+        yield f"rank below {other}", lambda c, r=other: len(c.shape) < r
     for name, get in _SIZES.items():
         yield from _size_conditions(name, get, example, failing, passing)
     height, width = _SIZES["H"], _SIZES["W"]
@@ -107,7 +110,8 @@ def _conditions(
     yield "square planes (H = W)", lambda c: height(c) == width(c) > 1
     yield "C equal to the last axis (C = W)", lambda c: c.shape[1] == width(c)
     yield "N equal to C", lambda c: c.shape[0] == c.shape[1]
-    yield data.KINDS[e.data], lambda c: c.data == e.data
+    if e.data not in ("plain", "exact"):
+        yield data.KINDS[e.data], lambda c: c.data == e.data
     yield (
         "a small or zero variance, where eps matters",
         lambda c: c.data in ("small variance", "tiny variance", "zero variance"),
@@ -116,10 +120,10 @@ def _conditions(
     yield "data that holds exact zeros", lambda c: c.data in ("sparse", "exact")
     for option, usual in (("eps", 1e-5), ("momentum", 0.1)):
         value = getattr(e, option)
-        yield f"{option} = {value:g}", lambda c, o=option, v=value: getattr(c, o) == v  # type: ignore[misc]
-        yield f"{option} other than {usual:g}", lambda c, o=option, v=usual: getattr(c, o) != v  # type: ignore[misc]
-        yield f"{option} below {usual:g}", lambda c, o=option, v=usual: getattr(c, o) < v  # type: ignore[misc]
-        yield f"{option} above {usual:g}", lambda c, o=option, v=usual: getattr(c, o) > v  # type: ignore[misc]
+        yield f"{option} = {value:g}", lambda c, o=option, v=value: getattr(c, o) == v
+        yield f"{option} other than {usual:g}", lambda c, o=option, v=usual: getattr(c, o) != v
+        yield f"{option} below {usual:g}", lambda c, o=option, v=usual: getattr(c, o) < v
+        yield f"{option} above {usual:g}", lambda c, o=option, v=usual: getattr(c, o) > v
 
 
 def _size_conditions(
@@ -127,18 +131,19 @@ def _size_conditions(
 ) -> Iterator[tuple[str, Test]]:
     meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
     value, passed = get(example), {get(case) for case in passing}
-    yield f"{name} = {value}{meaning}", lambda c: get(c) == value
+    if all(get(case) == value for case in failing):
+        yield f"{name} = {value}{meaning}", lambda c: get(c) == value
     for least in sorted({value, min(map(get, failing))}):
         limit = _roundest(max((v for v in passed if v < least), default=least - 1), least - 1)
         if limit < 8 and name in ("N*C*H*W", "N*C", "C*H*W"):  # only says that tiny cases are lucky
             continue
         also = f", that is from {limit + 1} on" if limit > 30 and limit & (limit + 1) == 0 else ""
-        yield f"{name} > {limit}{meaning}{also}", lambda c, limit=limit: get(c) > limit  # type: ignore[misc]
+        yield f"{name} > {limit}{meaning}{also}", lambda c, limit=limit: get(c) > limit
     above = max(map(get, failing)) + 1
     yield f"{name} < {above}{meaning}", lambda c: get(c) < above
     for k in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3):
-        yield f"{name} % {k} != 0{meaning}", lambda c, k=k: get(c) % k != 0  # type: ignore[misc]
-        yield f"{name} % {k} == 0{meaning}", lambda c, k=k: get(c) % k == 0  # type: ignore[misc]
+        yield f"{name} % {k} != 0{meaning}", lambda c, k=k: get(c) % k != 0
+        yield f"{name} % {k} == 0{meaning}", lambda c, k=k: get(c) % k == 0
     yield f"{name} not a power of two{meaning}", lambda c: get(c) & (get(c) - 1) != 0
 
 

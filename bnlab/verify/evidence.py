@@ -11,6 +11,10 @@ from bnlab.verify.formula import Fault, evaluate
 from bnlab.verify.modes import Inputs
 
 Faults = tuple[Fault, ...]
+DRIFT = (
+    "long sums drift: the error is within the worst that rounding allows, but pairwise or wider sums "
+    "would do better"
+)
 
 
 @dataclass(eq=False)
@@ -26,6 +30,7 @@ class Evidence:
     convention: str = "pytorch"
     assumed: Faults = ()
     only_wrong: bool = False
+    drift: bool = False
 
     @property
     def size(self) -> int:
@@ -38,7 +43,7 @@ class Evidence:
 
     @cached_property
     def allowed(self) -> dict[str, Array]:
-        return tolerance.allowed(self.mode, self.inputs, self.convention)
+        return tolerance.allowed(self.mode, self.inputs, self.convention, drift=self.drift)
 
     @cached_property
     def differences(self) -> list[Difference]:
@@ -60,6 +65,13 @@ class Evidence:
     @property
     def has_numbers(self) -> bool:
         return any(np.isfinite(self.outputs[d.name][d.mask].astype(np.float64)).any() for d in self.wrong)
+
+    def forgiving_drift(self) -> "Evidence":
+        """The same with the worst-case bound on long sums, if that is all it takes to pass."""
+        if self.mode == "inference" or not self.wrong or modes.count_of(self.inputs["x"].shape) <= 256:
+            return self
+        forgiving = replace(self, drift=True)
+        return self if forgiving.wrong else forgiving
 
     def wrong_part(self) -> "Evidence":
         return replace(self, only_wrong=True)

@@ -60,7 +60,8 @@ def write_fixtures(
     changed = [path for path, data in files.items() if path.exists() and path.read_bytes() != data]
     if changed and not overwrite:
         raise InputError(
-            f"{changed[0]} exists and differs, so nothing was written. Use another folder, or overwrite it (--force)."
+            f"{changed[0]} exists and differs, so nothing was written. Use another folder, or "
+            "overwrite it (--force)."
         )
     for path, data in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +73,8 @@ def _makers(mode: str, options: dict[str, Any]) -> dict[str, Callable[[], Fixtur
     makers: dict[str, Callable[[], Fixture]] = {}
     for entry in suite(mode, **{"budget": BUDGET, **options}):
         c = entry.case
-        if not entry.required or (c.count < 2 and mode not in ("inference", "backward_eval")):
+        degenerate = c.count < 2 and mode not in ("inference", "backward_eval")
+        if degenerate or (c.size and not entry.required):
             continue  # engines may fairly differ on these
         extras = [c.data] * (c.data not in ("plain", "exact")) + [c.dtype] * (c.dtype != "float32")
         extras += [f"eps {c.eps:g}"] * (c.eps != 1e-5) + [f"momentum {c.momentum:g}"] * (c.momentum != 0.1)
@@ -116,7 +118,7 @@ def _onnx(fixture: Fixture) -> Files:
     require_onnx_mode(fixture.mode)
     feeds = node_feeds(fixture.inputs)
     model = node_model(fixture.mode, feeds, fixture.inputs)
-    inputs = dict(zip(("x", "scale", "bias", "mean", "var"), feeds.values(), strict=True))
+    inputs: dict[str, Any] = dict(zip(("x", "scale", "bias", "mean", "var"), feeds.values(), strict=True))
     inputs |= {"running_mean": inputs["mean"], "running_var": inputs["var"], "eps": 1e-5, "momentum": 0.9}
     inputs |= fixture.inputs
     expected: dict[str, Array] = {}

@@ -12,7 +12,7 @@ import numpy as np
 from bnlab.verify.difference import Array
 from bnlab.verify.modes import CONVENTIONS, MODES, TENSORS, Inputs, count_of
 
-Change = Callable[[Any, "Formula"], Any]  # (the right value, the values so far) -> the wrong value
+Change = Callable[..., Any]  # (the right value, the Formula so far) -> the wrong value
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,6 @@ class Formula:
         self.inner = self.n // max(self.N, 1)
         self.given = {name: self._widen(name, value) for name, value in inputs.items()}
         self.values = dict(self.given)
-        self.taps: list[str] = []
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -62,7 +61,6 @@ class Formula:
         return self.batch_mean(np.square(a - self.batch_mean(a)))
 
     def tap(self, name: str, value: Any) -> Any:
-        self.taps.append(name)
         for fault in self.faults:
             if change := fault.changes.get(name):
                 value = change(value, self)
@@ -103,8 +101,8 @@ class Formula:
     def _running(self) -> list[Any]:
         tap = self.tap
         old, unbiased = CONVENTIONS[self.convention]
+        weight = tap("weight", 1 - self["momentum"] if old else self["momentum"])
         self._moments(self.n / max(self.n - 1, 1) if unbiased else 1)
-        weight = 1 - self["momentum"] if old else self["momentum"]
         results = []
         for name in ("mean", "var"):
             share = tap(f"{name} weight", weight)

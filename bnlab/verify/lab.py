@@ -50,7 +50,7 @@ class Lab:
 
     def run(self, case: Case) -> Trial:
         self._latest = None
-        self._latest = trial = self._try(case)
+        self._latest = trial = self.attempt(case, case.inputs())
         self.trials[case] = trial if case.size <= SMALL else replace(trial, evidence=None)
         return trial
 
@@ -66,8 +66,9 @@ class Lab:
                 if not trial.evidence.wrong:
                     del trial.symptoms["wrong"]
 
-    def _try(self, case: Case) -> Trial:
-        inputs, start = case.inputs(), time.monotonic()
+    def attempt(self, case: Case, inputs: Inputs) -> Trial:
+        """One trial, which is not remembered."""
+        start = time.monotonic()
         try:
             call = self.subject.call(case, inputs)
             again = self.subject.call(case, inputs) if self.repeat and case.data != "periodic" else call
@@ -75,7 +76,7 @@ class Lab:
             raise
         except BadReturn as error:
             return Trial(case, {"returns": str(error)})
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._wasted += time.monotonic() - start
             if _is_refusal(case, error):
                 return Trial(case, refused=True)
@@ -91,13 +92,13 @@ class Lab:
         if misshapen := [d for d in evidence.wrong if d.shape != d.expected_shape]:
             d = misshapen[0]
             return Trial(case, symptoms | {"shape": f"{d.name} has shape {d.shape}, not {d.expected_shape}"})
-        if evidence.wrong:
+        if (evidence := evidence.forgiving_drift()).wrong:
             symptoms["wrong"] = evidence.wrong[0].name
         return Trial(case, symptoms, evidence)
 
 
-def _is_refusal(case: Case, error: Exception) -> bool:
-    """One value has no variance, and old opsets are optional, so an error is a fair answer. A crash is not."""
+def _is_refusal(case: Case, error: BaseException) -> bool:
+    """One value has no variance, and old opsets are optional: an error is fair there, but not a crash."""
     one_value = case.count == 1 and case.mode in ("train", "backward", "running")
     return (one_value or bool(case.opset)) and not isinstance(
         error, KernelError | ArithmeticError | LookupError
@@ -117,7 +118,7 @@ def _variation(first: Call, second: Call) -> str | None:
         with np.errstate(all="ignore"):
             gap = np.abs(a - b).max() / np.abs(a).max()
         hint = (
-            "in its last digits: the order of a sum is not fixed, as with atomics (deterministic=False allows that)"
+            "in its last digits, as when atomics add in any order (deterministic=False allows that)"
             if gap < 1e-5
             else "widely: look for a race, uninitialised memory, or a buffer that accumulates across calls"
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from bnlab.dtypes import FLOAT32
 from bnlab.errors import InputError
 from bnlab.show import Document, Heading, Report, Table, Text
-from bnlab.verify import catalogue
-from bnlab.verify.catalogue import fault
 from bnlab.verify.difference import Array
+from bnlab.verify.evidence import Evidence
+from bnlab.verify.faults import loops, named
+from bnlab.verify.faults.parts import fault
 from bnlab.verify.formula import Fault, Formula, evaluate
-from bnlab.verify.modes import MODES, Inputs, expected, mode_named
+from bnlab.verify.modes import CONVENTIONS, MODES, Inputs, expected, mode_named, one_of
 from bnlab.verify.saved import Source, read_run
+from bnlab.verify.suite import suite
 
 Observe = Callable[[Sequence[Array]], Mapping[str, Array]]
 
@@ -77,8 +80,8 @@ def misses(
     if not tests or not min(rtol, *(atol.values() if isinstance(atol, Mapping) else [atol])) >= 0:
         raise InputError("Give at least one test's inputs, and tolerances of 0 or more.")
     runs = [read_run((test,), mode, {"eps": eps, "momentum": momentum})[0] for test in tests]
-    names = MODES[mode].outputs[:1] if mode == "train" else MODES[mode].outputs
-    look: Observe = observe or (lambda results: dict(zip(names, results, strict=False)))
+    one_of(convention, CONVENTIONS, "convention")
+    look: Observe = observe or (lambda results: dict(zip(_observed(mode), results, strict=False)))
     answers = [look(list(expected(mode, inputs, convention).values())) for inputs in runs]
 
     def passes(wrong: Fault, inputs: Inputs, answer: Mapping[str, Array]) -> bool:
@@ -94,7 +97,10 @@ def misses(
                 return False
         return True
 
-    verdicts = {f.text: all(map(passes, [f] * len(runs), runs, answers)) for f in known_faults(mode, prefill)}
+    verdicts = {
+        f.text: all(map(passes, [f] * len(runs), runs, answers))
+        for f in known_faults(mode, convention, prefill)
+    }
     return Misses(
         title, mode, [t for t, v in verdicts.items() if v], [t for t, v in verdicts.items() if not v]
     )
@@ -114,21 +120,14 @@ def published_misses(names: Sequence[str] = ()) -> PublishedMisses:
     return PublishedMisses(found)
 
 
-def known_faults(mode: str, prefill: float = 0.0) -> Iterator[Fault]:
+def known_faults(mode: str, convention: str, prefill: float) -> Iterator[Fault]:
     """The named wrong formulas that can be wrong in this mode, and the usual faults of size and precision."""
-    for known in catalogue.named(mode):
-        harmless = ("cast to float32", "returned", "not n - 1" if mode != "running" else "\0")
-        if (
-            not any(words in known.text for words in harmless)
-            or ("divides by n - 1" in known.text
-            and "returned" not in known.text)
-        ):
-            yield known
+    yield from _visible(mode, convention)
     if mode in ("train", "running"):
         yield fault("the variance is E[x^2] - E[x]^2 in float32, which cancels", "var", _one_pass)
     if mode != "inference":
         yield from (
-            f for f in catalogue.sized(mode) if f.text.startswith("the sums") and f.text.endswith(_SHORT_SUMS)
+            f for f in loops.sized(mode) if f.text.startswith("the sums") and f.text.endswith(_SHORT_SUMS)
         )
     if mode == "running":
         return
@@ -136,7 +135,7 @@ def known_faults(mode: str, prefill: float = 0.0) -> Iterator[Fault]:
         yield fault("eps is fixed at 1e-5, whatever is passed", "eps", lambda v, f: 1e-5)
         yield fault("eps is 1e-3, Keras's default", "eps", lambda v, f: 1e-3)
 
-    def unwritten(text: str, where: Callable[[Array, Formula], Any]) -> Fault:
+    def unwritten(text: str, where: Callable[..., Any]) -> Fault:
         return fault(text, "y, dx", lambda v, f: np.where(where(f.flat(), f), prefill, v))
 
     yield unwritten("nothing is written at all", lambda i, f: True)
@@ -147,10 +146,27 @@ def known_faults(mode: str, prefill: float = 0.0) -> Iterator[Fault]:
     )
     yield unwritten("only the first block of 256 elements is written", lambda i, f: i >= 256)
     for limit in (1024, 65535):
-        yield unwritten(f"samples past {limit} are not written", lambda i, f, n=limit: i >= n * f.C * f.inner)  # type: ignore[misc]
+        yield unwritten(f"samples past {limit} are not written", lambda i, f, n=limit: i >= n * f.C * f.inner)
 
 
 _SHORT_SUMS = ("only the first sample", "first 1024 values of each channel", "% 32 values of each channel")
+
+
+def _observed(mode: str) -> tuple[str, ...]:
+    return MODES[mode].outputs[:1] if mode == "train" else MODES[mode].outputs
+
+
+@cache
+def _visible(mode: str, convention: str) -> list[Fault]:
+    """The named faults that can change a float32 result: a test can't be blamed for the rest."""
+    samples = []
+    for entry in suite(mode, budget=128, convention=convention):
+        if entry.case.count > 1:
+            right = entry.case.expected()
+            samples.append(
+                Evidence(mode, entry.case.inputs(), {n: right[n] for n in _observed(mode)}, convention)
+            )
+    return [f for f in named(mode) if any(s.predict((f,)) and not s.explained_by((f,)) for s in samples)]
 
 
 def _one_pass(var: Array, f: Formula) -> Array:

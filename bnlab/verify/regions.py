@@ -79,14 +79,16 @@ def _fold(axis: Axis, mask: Mask) -> Mask:
 
 
 def _fill(region: Region, profiles: Sequence[NDArray[Any]]) -> float:
-    fills, proper = [], False
+    fills, spared = [], []
     for profile in profiles:
         inside = region.holds(np.arange(len(profile)), len(profile))
         if profile[~inside].any():
             return 0.0
         fills.append(profile[inside].mean())
-        proper |= not inside.all()
-    return float(np.mean(fills)) if proper else 0.0
+        spared.append(1 - inside.mean())
+    # One lucky element must not make a rule: several cases must be right outside it.
+    support = sum(share > 0.01 for share in spared)
+    return float(np.mean(fills)) if support >= max(min(2, len(profiles)), len(profiles) / 10) else 0.0
 
 
 def _candidates(axis: Axis, profile: NDArray[Any]) -> Iterator[Region]:

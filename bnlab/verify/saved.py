@@ -14,7 +14,7 @@ from bnlab.show import Document, Report, Text
 from bnlab.verify import clues, conventions
 from bnlab.verify.compare import difference_blocks, host_array
 from bnlab.verify.difference import Array, Difference
-from bnlab.verify.evidence import Evidence
+from bnlab.verify.evidence import DRIFT, Evidence
 from bnlab.verify.files import load_arrays
 from bnlab.verify.modes import CONVENTIONS, MODES, TENSORS, describe_convention, mode_named, one_of
 from bnlab.verify.names import canonical
@@ -70,7 +70,7 @@ def diagnose(
         raise InputError(
             f"Found no output to judge. Save it as {' or '.join(spec.outputs)}, beside the inputs."
         )
-    evidence, causes = Evidence(mode, inputs, outputs), []
+    evidence, causes = Evidence(mode, inputs, outputs), list[str]()
     if mode == "running":
         wanted = convention and one_of(convention.lower(), CONVENTIONS, "convention")
         convention = conventions.nearest(evidence)
@@ -80,6 +80,8 @@ def diagnose(
         raise InputError(
             "The right result is not finite: an input holds NaN or infinity, or var + eps is not positive."
         )
+    evidence = evidence.forgiving_drift()
+    notes += [DRIFT] if evidence.drift else []
     if evidence.wrong:
         found, others = _causes(evidence)
         causes += found
@@ -96,7 +98,8 @@ def _causes(evidence: Evidence) -> tuple[list[str], list[str]]:
         return [fault.text for fault in matches[0]], [faults[0].text for faults in matches[1:]]
     if evidence.mode in ("train", "running") and evidence.cancellation_explains():
         return [clues.CANCELLATION], []
-    return [clues.describe([evidence])[0]], []
+    text, known = clues.describe([evidence])
+    return [text if known else clues.guesswork(text, [evidence])], []
 
 
 def read_run(
@@ -108,8 +111,9 @@ def read_run(
     found, seen = _gather(sources, mode, wanted)
     if missing := [name for name in spec.inputs if name not in found and name not in ("scale", "bias")]:
         raise InputError(
-            f"Mode {mode!r} needs arrays called {', '.join(spec.inputs)}, and its outputs {', '.join(spec.outputs)}. "
-            f"Missing: {', '.join(missing)}. Found: {', '.join(seen) or 'none'}. Rename them, or choose another mode."
+            f"Mode {mode!r} needs the arrays {', '.join(spec.inputs + spec.outputs[:1])}. "
+            f"Missing: {', '.join(missing)}. Found: {', '.join(seen) or 'none'}. Rename them, or "
+            "set the mode."
         )
     shape = found["x"].shape
     if len(shape) < 2 or not -len(shape) <= channel_axis < len(shape) or not shape[channel_axis]:

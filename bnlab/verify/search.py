@@ -1,4 +1,4 @@
-"""Looks for the wrong formula that reproduces the evidence: a known one, a fitted one, a slip, or two at once."""
+"""Looks for a wrong formula that reproduces the evidence: known, fitted, a slip, or two at once."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,25 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bnlab.verify import catalogue, mutations
 from bnlab.verify.evidence import Evidence, Faults
+from bnlab.verify.faults import loops, named, slips
 
-_WORK = 8e6  # elements evaluated for one seed, which bounds the time taken on large arrays
+_WORK = 1.2e7  # elements evaluated for one seed, which bounds the time taken on large arrays
 _PAIRS_UP_TO = 2048  # elements
 
 
 @dataclass(frozen=True)
 class Match:
-    """`explained` of the failures are reproduced, and `contradicted` of the passes should have failed."""
+    """`explained` of the failures are reproduced, and it is `contradicted` if a pass should have failed."""
 
     faults: Faults
     explained: int
-    contradicted: int
+    contradicted: bool
 
     @property
     def score(self) -> float:
-        # A formula that is wrong only for some shapes is contradicted by many passes: they count once.
-        return self.explained - 1.5 * bool(self.contradicted) - 2 * len(self.faults)
+        return self.explained - 1.5 * self.contradicted - 2 * len(self.faults)
 
 
 def search(
@@ -42,18 +41,15 @@ def search(
             yield seed, _singles(seed, deep)
         if deep and best and (left := [f for f in failures if not f.explained_by(best.faults)]):
             # One fault may hide behind another that explains most cases.
-            yield left[0], ((*best.faults, fault) for fault in catalogue.named(left[0].mode))
+            yield left[0], ((*best.faults, fault) for fault in named(left[0].mode))
         if deep and seeds[-1].size <= _PAIRS_UP_TO:
             yield seeds[-1], _pairs(seeds[-1])
 
     for seed, candidates in stages():
         tried = itertools.islice(candidates, max(24, int(_WORK / max(seed.size, 1))))
-        for faults in itertools.islice(filter(seed.explained_by, tried), 40):
-            match = Match(
-                faults,
-                sum(failure.explained_by(faults) for failure in failures),
-                sum(not good.explained_by(faults, loose=True) for good in passes),
-            )
+        for faults in itertools.islice(filter(seed.explained_by, tried), 300):
+            if (match := _weigh(faults, failures, passes, best)) is None:
+                continue
             if match.explained == len(failures) and not match.contradicted:
                 return match
             if (best is None or match.score > best.score) and (seed.has_numbers or not match.contradicted):
@@ -63,6 +59,18 @@ def search(
     return best
 
 
+def _weigh(
+    faults: Faults, failures: Sequence[Evidence], passes: Sequence[Evidence], best: Match | None
+) -> Match | None:
+    """None as soon as it is clear that these faults explain less than the best so far."""
+    explained = len(failures)
+    for failure in failures:
+        explained -= not failure.explained_by(faults)
+        if best and explained < len(failures) and Match(faults, explained, False).score <= best.score:
+            return None
+    return Match(faults, explained, not all(good.explained_by(faults, loose=True) for good in passes))
+
+
 def alternatives(seed: Evidence) -> list[Faults]:
     """With no other case to decide between them: the likeliest formula, and known ones that fit as well."""
     # A few values can be fitted by chance, so they get only the known formulas.
@@ -70,31 +78,31 @@ def alternatives(seed: Evidence) -> list[Faults]:
     match = search([seed], [seed], deep=informative)
     if match is None or seed.size > 1 << 16:
         return [match.faults] if match else []
-    known = ((fault,) for fault in catalogue.named(seed.mode) if (fault,) != match.faults)
+    known = ((fault,) for fault in named(seed.mode) if (fault,) != match.faults)
     return [match.faults, *itertools.islice(filter(seed.explained_by, known), 3)]
 
 
 def _singles(seed: Evidence, deep: bool) -> Iterator[Faults]:
-    named, sized = catalogue.named(seed.mode), catalogue.sized(seed.mode)
-    large = seed.size > 1 << 14
+    known, sized = named(seed.mode), loops.sized(seed.mode)
     if not seed.has_numbers:  # almost any slip can make NaN
         sized, deep = (), False
-    if large:  # most of these can't apply, and each costs a pass over the data
-        sized = tuple(fault for fault in sized if "first" in fault.text and "warp" not in fault.text)
-    yield from ((fault,) for fault in ((*named[:12], *sized, *named[12:]) if large else (*named, *sized)))
+    if seed.size > 1 << 14:  # each costs a pass over the data, so the likeliest at this size come first
+        known, sized = (*known[:12], *loops.cut_short(seed.mode), *known[12:]), ()
+    yield from ((fault,) for fault in known)
     if deep:
-        families = mutations.families(seed.mode)
-        yield from _fitted(seed, families[:1], ())
-        yield from ((fault,) for fault in mutations.slips(seed.mode))
-        yield from _fitted(seed, families[1:], ())
+        yield from _fitted(seed, slips.families(seed.mode)[:1], ())
+        yield from ((fault,) for fault in slips.slips(seed.mode))
+    yield from ((fault,) for fault in sized)
+    if deep:
+        yield from _fitted(seed, slips.families(seed.mode)[1:], ())
 
 
 def _pairs(seed: Evidence) -> Iterator[Faults]:
-    named = catalogue.named(seed.mode)
-    active = [fault for fault in named if _changes(seed, (fault,))]
+    known = named(seed.mode)
+    active = [fault for fault in known if _changes(seed, (fault,))]
     yield from itertools.combinations(active, 2)
     for fault in active:
-        yield from _fitted(seed, mutations.families(seed.mode)[:1], (fault,))
+        yield from _fitted(seed, slips.families(seed.mode)[:1], (fault,))
 
 
 def _changes(seed: Evidence, faults: Faults) -> bool:
@@ -102,7 +110,7 @@ def _changes(seed: Evidence, faults: Faults) -> bool:
     return with_fault is not None and without is not None and not (np.abs(with_fault - without) < 0.1).all()
 
 
-def _fitted(seed: Evidence, families: Sequence[mutations.Family], beside: Faults) -> Iterator[Faults]:
+def _fitted(seed: Evidence, families: Sequence[slips.Family], beside: Faults) -> Iterator[Faults]:
     """Each family at its best constant, written with as few digits as will do."""
     for family in families:
         if (constant := _fit(seed, family, beside)) is not None:
@@ -110,7 +118,7 @@ def _fitted(seed: Evidence, families: Sequence[mutations.Family], beside: Faults
                 yield (*beside, family.at(value))
 
 
-def _fit(seed: Evidence, family: mutations.Family, beside: Faults) -> float | None:
+def _fit(seed: Evidence, family: slips.Family, beside: Faults) -> float | None:
     """Gauss-Newton in one unknown."""
     constant = family.start
     for _ in range(24 if family.step in ("eps", "inv_std") else 6):

@@ -20,7 +20,7 @@ HUGE = (2, 1, (1 << 30) + 1)
 
 # Round vectors, warps and blocks, then round the limits of grids, 16-bit counters and cuDNN.
 _EDGES = sorted({1, 6, 12, 2049, 4097} | {2**k + d for k in range(1, 11) for d in (-1, 0, 1)})
-_BATCHES = (16385, 32769, 65535, 65536, 65537, 131071, 880802)
+_BATCHES = (16385, 32769, 65537, 131071, 880802)
 _SHAPES = (
     *((1, 1, 2, 1), (1, 2, 2, 2), (1, 5, 3, 4), (3, 3, 3, 3), (4, 4, 4, 4), (3, 1, 4, 5), (2, 3, 1, 7)),
     *((2, 3, 7, 1), (5, 4, 1, 1), (2, 3, 5, 3), (2, 8, 4, 4), (4, 16, 2, 3), (3, 7, 4, 8), (8, 32, 7, 7)),
@@ -63,6 +63,8 @@ def suite(
         raise InputError(
             "Layout 'nhwc' moves the channel axis, so no function takes it and another. Give it alone."
         )
+    if not isinstance(seed, int) or seed < 0:
+        raise InputError(f"seed is {seed!r}. Give a whole number, 0 or more.")
     entries: dict[Case, Entry] = {}
     for dtype, layout in itertools.product(dtypes, layouts):
         base = Case(mode, fit((3, 5, 2, 4), ranks), dtype=dtype, layout=layout, mixed=mixed, seed=seed)
@@ -130,9 +132,8 @@ def _values(base: Case, ranks: Sequence[int]) -> Iterator[Entry]:
 
 
 def _degenerate(base: Case, ranks: Sequence[int], optional_affine: bool) -> Iterator[Entry]:
-    plain_code_copes = base.mode not in ("backward", "running")
     for shape in ((0, 2, 2, 2), (0, 3)):
-        yield Entry("empty batch", base.but(shape=fit(shape, ranks)), plain_code_copes)
+        yield Entry("empty batch", base.but(shape=fit(shape, ranks)), required=False)
     for shape in ((1, 2), (1, 3, 1, 1)):
         yield Entry("one value per channel", base.but(shape=fit(shape, ranks)), base.mode != "running")
     if optional_affine:
@@ -144,10 +145,10 @@ def _degenerate(base: Case, ranks: Sequence[int], optional_affine: bool) -> Iter
 def _sizes(base: Case, ranks: Sequence[int]) -> Iterator[Entry]:
     rng = np.random.default_rng(base.seed)
     odd = [tuple(map(int, rng.integers(2, (12, 40, 14, 14)))) for _ in range(8)]
-    sweeps: dict[str, list[tuple[int, ...]]] = {
+    sweeps: dict[str, Any] = {
         "batch sizes": [(n, 3) for n in _EDGES[1:]]
         + [(n, 2, 1, 2) for n in (33, 257, 1024, 1025, 4097)]
-        + [(65536, 1, 1, 2)]
+        + [(65535, 1), (65536, 1), (65536, 1, 1, 2)]
         + [(n, 2, 1, 1) if n % 2 else (n, 2) for n in _BATCHES],
         "channel counts": [(3, c) if c % 2 else (2, c, 1, 3) for c in _EDGES]
         + [(2, c, 2, 2) for c in (7, 33, 257, 1025)]

@@ -1,11 +1,11 @@
 """Adds each trial to the report: counts, accuracy, and remarks that are not failures."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from bnlab.verify import data
-from bnlab.verify.cases import Case
+from bnlab.verify.evidence import DRIFT
 from bnlab.verify.lab import Trial
 from bnlab.verify.modes import MODES
 from bnlab.verify.report import Accuracy, CheckReport, Group
@@ -13,10 +13,26 @@ from bnlab.verify.suite import BUDGET, Entry
 from bnlab.verify.tolerance import roundoff
 
 _WARNINGS = {
-    "empty batch": "an empty batch (N = 0) is not handled: it should give zero sums and unchanged running statistics",
+    "empty batch": (
+        "an empty batch (N = 0) divides by zero: it should give zero sums and unchanged running statistics"
+    ),
     "one value per channel": "one value per channel gives a bad running variance, where a clear error is due",
-    "eps": "it is wrong for an eps other than 1e-5, so it may recompute the statistics and ignore those given",
+    "eps": (
+        "it is wrong for an eps other than 1e-5, so it may recompute the statistics and ignore those given"
+    ),
 }
+
+
+def fails(entry: Entry, trial: Trial) -> bool:
+    if entry.required or not trial.symptoms:
+        return bool(trial.symptoms)
+    if entry.case.size:
+        return False
+    # On an empty batch, only the 0 / 0 of the plain formula is let off.
+    by_zero = trial.symptoms.get("raises", "").startswith("ZeroDivisionError")
+    return not (
+        by_zero or (trial.symptoms.keys() == {"wrong"} and trial.evidence and not trial.evidence.has_numbers)
+    )
 
 
 def record(report: CheckReport, entry: Entry, trial: Trial) -> None:
@@ -24,7 +40,7 @@ def record(report: CheckReport, entry: Entry, trial: Trial) -> None:
     if group is None:
         report.groups.append(group := Group(entry.group))
     group.cases += 1
-    if trial.symptoms and not entry.required:
+    if trial.symptoms and not fails(entry, trial):
         group.warned += 1
         if not report.groups[0].failed:
             report.note(f"{_WARNINGS[entry.group]} (strict=True makes this a failure)")
@@ -44,17 +60,24 @@ def record(report: CheckReport, entry: Entry, trial: Trial) -> None:
             setattr(row, column, max(error, getattr(row, column) or 0))
 
 
-def conclude(report: CheckReport, budget: int, cases: Iterable[Case]) -> None:
+def conclude(report: CheckReport, entries: list[Entry], budget: int, trials: Collection[Trial]) -> None:
+    probes = [entry.case for entry in entries if entry.group == "ranks"]
     if not report.ok:
+        good = sorted({len(t.case.shape) for t in trials if t.case in probes and not t.symptoms})
+        if good and report.groups[0].failed and any(t.case in probes and not t.evidence for t in trials):
+            report.note(
+                f"if it is meant for only some ranks, pass ranks={good[0] if len(good) == 1 else tuple(good)}"
+            )
         return
     for row in report.accuracy:
         if row.output == "y" and (row.offset or 0) > 100 * roundoff(row.dtype):
             report.note(
-                f"right, but less exact far from zero: y is off by {row.offset:.1g} of its largest value at a mean "
+                f"right, but less exact far from zero: y is off by {row.offset:.1g} of its "
+                "largest value at a mean "
                 f"of {data.OFFSETS[row.dtype]:g} in {row.dtype}. Subtracting a precise mean first avoids that"
             )
     if budget < BUDGET and len(report.groups) > 1:
-        batch = max(case.shape[0] for case in cases)
+        batch = max(entry.case.shape[0] for entry in entries)
         report.note(
             f"no array had more than {budget} elements, nor a batch above {batch}. A larger budget tests more"
         )
@@ -68,6 +91,8 @@ def _remarks(trial: Trial) -> Iterator[str]:
         yield "it refuses one value per channel with an error, as PyTorch does"
     if trial.evidence is None or not case.size or case.absent:
         return
+    if trial.evidence.drift:
+        yield DRIFT
     outputs = trial.evidence.outputs
     if missing := [name for name in MODES[case.mode].outputs if name not in outputs]:
         yield f"it returns no {', '.join(missing)}, so only {', '.join(outputs)} could be checked"

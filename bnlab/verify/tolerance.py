@@ -17,17 +17,20 @@ def roundoff(dtype: Any) -> float:
     return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
-def growth(count: int) -> float:
-    """The error of a sum in any order, in roundoffs of the sum of magnitudes."""
-    return 4 + 2 * count**0.5
+def growth(count: int, drift: bool = False) -> float:
+    """The error of a sum in any order, in roundoffs of the sum of magnitudes.
+
+    Roundings mostly cancel. With `drift` they all fall one way, as when a few values recur.
+    """
+    return 4 + max(2 * count**0.5, drift * count / 2)
 
 
 def allowed(
-    mode: str, inputs: Inputs, convention: str = "pytorch", *, one_pass: bool = False
+    mode: str, inputs: Inputs, convention: str = "pytorch", *, one_pass: bool = False, drift: bool = False
 ) -> dict[str, Array]:
     """A bound for each output. `one_pass` also excuses the cancellation in E[x^2] - E[x]^2."""
     with np.errstate(all="ignore"):
-        model = _Model(inputs, one_pass)
+        model = _Model(inputs, one_pass, drift)
         if mode == "running":
             bounds = model.running(convention)
         elif mode.startswith("backward"):
@@ -41,13 +44,13 @@ def allowed(
 
 
 class _Model:
-    def __init__(self, inputs: Inputs, one_pass: bool) -> None:
+    def __init__(self, inputs: Inputs, one_pass: bool, drift: bool) -> None:
         self.inputs, self.one_pass = inputs, one_pass
         dtype = inputs["x"].dtype
         self.x = inputs["x"].astype(np.float64)
         self.n = max(count_of(self.x.shape), 1)
         self.u = roundoff(compute_type(dtype))
-        self.sum_error = growth(self.n) * self.u
+        self.sum_error = growth(self.n, drift) * self.u
         self.stored = _stored(dtype)
         parameter = next(
             (inputs[k] for k in ("running_mean", "mean", "scale") if inputs.get(k) is not None), None

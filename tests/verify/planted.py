@@ -17,15 +17,20 @@ class Planted:
     options: dict = field(default_factory=dict)
 
 
-FAULTS = {}
+def registry():
+    faults = {}
+
+    def planted(mode, cause, **options):
+        def register(fn):
+            faults[fn.__name__] = Planted(mode, fn, cause, {"budget": 1600} | options)
+            return fn
+
+        return register
+
+    return faults, planted
 
 
-def planted(mode, cause, **options):
-    def register(fn):
-        FAULTS[fn.__name__] = Planted(mode, fn, cause, {"budget": 4200} | options)
-        return fn
-
-    return register
+FAULTS, planted = registry()
 
 
 @planted("inference", "eps is outside the square root")
@@ -78,14 +83,14 @@ def channel_is_the_fastest_index(x, scale, bias, mean, var, eps):
     return inference(x.reshape(-1, x.shape[1]), scale, bias, mean, var, eps).reshape(x.shape)
 
 
-@planted("inference", "only for N > 1024", budget=20_000)
+@planted("inference", "only for N > 1024", budget=6200)
 def batch_limit(x, scale, bias, mean, var, eps):
     y = np.zeros_like(x)
     y[:1024] = inference(x[:1024], scale, bias, mean, var, eps)
     return y
 
 
-@planted("inference", "exception only for N > 65535.*NOT_SUPPORTED", budget=140_000)
+@planted("inference", "exception only for N > 65535.*NOT_SUPPORTED", budget=70_000)
 def grid_limit(x, scale, bias, mean, var, eps):
     if len(x) > 65535:
         raise RuntimeError("NOT_SUPPORTED")
@@ -161,7 +166,7 @@ def two_at_once(x, scale, bias, eps):
     return inference(x, scale, bias, x.mean(axes(x)), (x.std(axes(x), ddof=1) + eps) ** 2, 0)
 
 
-@planted("train", "n - 1.*N > 1024", budget=20_000)
+@planted("train", "n - 1.*N > 1024", budget=6200)
 def formula_and_limit(x, scale, bias, eps):
     y = unbiased(x, scale, bias, eps)
     y[1024:] = 0
@@ -179,7 +184,7 @@ def per_sample(x, scale, bias, eps):
     return np.concatenate([plain.train(s[None], scale, bias, eps)[0] for s in x] or [x])
 
 
-@planted("train", "first 1024 values", budget=20_000)
+@planted("train", "first 1024 values", budget=6200)
 def one_block(x, scale, bias, eps):
     rows = np.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
     return inference(x, scale, bias, *moments(rows[:1024]), eps)

@@ -1,5 +1,6 @@
 """A `bnlab.Kernel` as the thing to check. Its parameters are filled in by name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from bnlab.dtypes import FLOATS
@@ -12,9 +13,8 @@ from bnlab.verify.modes import MODES, one_of
 from bnlab.verify.names import canonical
 from bnlab.verify.suite import Entry
 
-# Past 65535 for the limit of grid.y. A block for each of so many samples or channels is slow to emulate.
+# Just past the limit of grid.y. More would be slow to emulate.
 _EMULATOR_BUDGET = 1 << 16
-_EMULATOR_AXIS = 2049
 
 
 class KernelTarget(PointerTarget):
@@ -28,8 +28,9 @@ class KernelTarget(PointerTarget):
         self.arguments += f", backend={backend!r}" if backend else ""
         if self.device == "emulator":  # which is deterministic, and looks for races itself
             self.budget, self.repeat = _EMULATOR_BUDGET, False
-        self.roles = _roles(kernel, mode)
-        dtypes = {role: p.dtype for role, p in zip(self.roles, kernel.parameters, strict=True) if p.pointer}
+        parameters = kernel.compile(self.device)
+        self.roles = _roles(kernel, parameters, mode)
+        dtypes = {role: p.dtype for role, p in zip(self.roles, parameters, strict=True) if p.pointer}
         if (dtype := dtypes.get("x", dtypes.get("dy"))) is not None and dtype in FLOATS:
             self.dtypes = (dtype.name,)
             self.mixed = dtypes.get(MODES[mode].inputs[-1]) != dtype or dtype.itemsize > 2
@@ -47,20 +48,21 @@ class KernelTarget(PointerTarget):
         return self.roles
 
 
-def _roles(kernel: Any, mode: str) -> list[str]:
+def _roles(kernel: Any, parameters: Sequence[Any], mode: str) -> list[str]:
     spec = MODES[mode]
     arrays = spec.inputs if mode == "running" else spec.inputs + spec.outputs
     numbers = [*sizes_of((1, 1)), *filter(None, [spec.keyword])]
     roles = []
-    for parameter in kernel.parameters:
+    for parameter in parameters:
         role = canonical(parameter.name, arrays if parameter.pointer else numbers)
         if role is None or role in roles:
             raise InputError(
-                f"Can't tell what to pass for the parameter {parameter.name!r} of {kernel.name}. In mode {mode!r}, "
+                f"Can't tell what to pass for the parameter {parameter.name!r} of {kernel.name}. "
+                f"In mode {mode!r}, "
                 f"name the arrays {', '.join(arrays)} and the numbers {', '.join(numbers)}, in any order."
             )
         roles.append(role)
-    names = {parameter.name for parameter in kernel.parameters}
+    names = {parameter.name for parameter in parameters}
     if "n" in names and "c" not in names and "total" not in roles:
         raise InputError(
             f"The parameter n of {kernel.name} may be the batch size or the total. Name it N or total."

@@ -79,7 +79,7 @@ class _LibraryTarget(PointerTarget):
     def _start(self) -> None:
         self.pipe, theirs = Pipe()
         library = Path(self.c.library).absolute()
-        command = [
+        command: list[str | Path] = [
             sys.executable,
             "-I",
             Path(__file__).with_name("worker.py"),
@@ -90,7 +90,7 @@ class _LibraryTarget(PointerTarget):
         with theirs:
             self.child = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2
-            )  # type: ignore[arg-type]
+            )
         try:
             problem = self._reply()
         except KernelError as error:

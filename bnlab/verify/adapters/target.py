@@ -71,7 +71,8 @@ class FunctionTarget(Target):
             signature.bind(*spec.inputs, **({spec.keyword: 0} if spec.keyword else {}))
         except TypeError as error:
             raise InputError(
-                f"Mode {mode!r} calls {spec.signature()}, but {self.name} takes ({', '.join(signature.parameters)}): "
+                f"Mode {mode!r} calls {spec.signature()}, but {self.name} takes "
+                f"({', '.join(signature.parameters)}): "
                 f"{error}. Choose another mode, or wrap the function."
             ) from error
 
@@ -92,7 +93,11 @@ class PointerTarget(Target):
         mode = MODES[case.mode]
 
         def call(*arrays: Array, **keywords: float) -> Any:
-            values = {**dict(zip(mode.inputs, arrays, strict=True)), **keywords, **sizes_of(case.shape)}
+            values: dict[str, Any] = {
+                **dict(zip(mode.inputs, arrays, strict=True)),
+                **keywords,
+                **sizes_of(case.shape),
+            }
             x, vector = values["x"], values[mode.inputs[-1]]
             if case.mode == "running":  # in place
                 self.run(case, values)

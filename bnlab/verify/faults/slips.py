@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from bnlab.verify.catalogue import fault, rounded
+from bnlab.verify.faults.parts import fault, rounded
 from bnlab.verify.formula import Change, Fault
 
 _FORWARD = "eps scale bias mean var y x std inv_std centred x_hat scaled"
@@ -64,6 +64,7 @@ _SLIPS: dict[str, Change] = {
     "is rounded down to an integer (integer division?)": lambda v, f: np.floor(v),
     "is rounded to an integer": lambda v, f: np.round(v),
     **{f"is rounded to {dtype}, losing precision": rounded(dtype) for dtype in (FLOAT16, BFLOAT16, FLOAT32)},
+    "is replaced by 1 where it is zero": lambda v, f: np.where(v == 0, 1, v),
     "is taken from channel 0 for every channel": lambda v, f: v[:, :1],
     "is taken from the last channel for every channel": lambda v, f: v[:, -1:],
     "is taken from the next channel: its index is off by one": lambda v, f: np.roll(v, -1, 1),
@@ -122,21 +123,24 @@ def _mix_ups(step: str, steps: list[str]) -> Iterator[tuple[str, Change]]:
         words(name): lambda f, name=name: f[name] for name in _QUANTITIES if name in steps and name != step
     }
     for name, get in {**_SIZES, **others}.items():
-        yield f"is wrongly multiplied by {name}", lambda v, f, get=get: v * get(f)  # type: ignore[misc]
-        yield f"is wrongly divided by {name}", lambda v, f, get=get: v / get(f)  # type: ignore[misc]
+        yield f"is wrongly multiplied by {name}", lambda v, f, get=get: v * get(f)
+        yield f"is wrongly divided by {name}", lambda v, f, get=get: v / get(f)
         if name in others:
-            yield f"is replaced by {name}", lambda v, f, get=get: get(f)  # type: ignore[misc]
-            yield f"wrongly has {name} added", lambda v, f, get=get: v + get(f)  # type: ignore[misc]
-            yield f"wrongly has {name} subtracted", lambda v, f, get=get: v - get(f)  # type: ignore[misc]
+            yield f"is replaced by {name}", lambda v, f, get=get: get(f)
+            yield f"wrongly has {name} added", lambda v, f, get=get: v + get(f)
+            yield f"wrongly has {name} subtracted", lambda v, f, get=get: v - get(f)
 
 
 def _clamps(step: str) -> Iterator[tuple[str, Change]]:
+    if step in ("y", "x", "dx", "scale", "mean", "var"):
+        for k in (*(2**bits for bits in range(1, 17)), 10, 100, 1000, 10_000):
+            yield f"is quantised: rounded to a multiple of 1/{k}", lambda v, f, k=k: np.round(v * k) / k
     if step in ("eps", "var", "var + eps", "std", "scale", "new_var", "momentum"):
         for low in (10.0**k for k in range(-12, 1)):
-            yield f"is clamped to at least {number(low)}", lambda v, f, low=low: np.maximum(v, low)  # type: ignore[misc]
+            yield f"is clamped to at least {number(low)}", lambda v, f, low=low: np.maximum(v, low)
     if step in ("y", "x", "x_hat", "dy", "dx", "inv_std", "var", "scale"):
         for high in (1, 2, 3, 4, 5, 6, 8, 10, 20, 50, 100, 127, 255, 1000, 10000, 65504):
-            yield f"is clipped to a magnitude of {high}", lambda v, f, high=high: np.clip(v, -high, high)  # type: ignore[misc]
+            yield f"is clipped to a magnitude of {high}", lambda v, f, high=high: np.clip(v, -high, high)
 
 
 @dataclass(frozen=True)

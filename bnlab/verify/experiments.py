@@ -1,0 +1,81 @@
+"""Changes one input at a time, to learn about a fault that matches no formula."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bnlab.verify.cases import Case
+from bnlab.verify.difference import Array, by_channel
+from bnlab.verify.evidence import Evidence
+from bnlab.verify.lab import Lab
+from bnlab.verify.modes import MODES, TENSORS
+
+_NEUTRAL = {"scale": 1, "bias": 0, "mean": 0, "var": 1, "inv_std": 1, "running_mean": 0, "running_var": 0}
+
+
+def dependence(lab: Lab, case: Case, base: Evidence) -> str | None:
+    """An output that ignores an input, or that moves with another channel's."""
+    wrong = base.wrong[0]
+    mask: Any = _rows(wrong.mask).any(axis=1)
+    for name in _arrays(base):
+        moved = _moved(lab, case, base, name, slice(None))
+        if (
+            moved
+            and moved[1].any()
+            and not moved[0].any()
+            and np.isfinite(_rows(base.outputs[wrong.name])).all()
+        ):
+            return f"{wrong.name} ignores {name}: changing it changes nothing"
+    nearby = int(mask.argmax()) + np.arange(-2, 6)
+    for channel in dict.fromkeys(int(c) for c in [*nearby % len(mask), 0]):
+        for name in _arrays(base):
+            if (moved := _moved(lab, case, base, name, channel)) and (
+                stray := moved[0] & ~moved[1] & mask
+            ).any():
+                victim = int(stray.argmax())
+                if victim != channel:
+                    return (
+                        f"channels are mixed up: {wrong.name} in channel {victim} depends on "
+                        f"{name} of another channel "
+                        f"({channel}), so a channel index or the axes of a sum are wrong"
+                    )
+    return None
+
+
+def innocent_values(lab: Lab, case: Case, base: Evidence) -> str | None:
+    """The parameters whose neutral value hides the error."""
+    hiding = []
+    for name in _arrays(base):
+        # The statistics of a training backward must stay the batch's own.
+        if name in _NEUTRAL and (case.mode != "backward" or name == "scale"):
+            trial = lab.attempt(case, {**base.inputs, name: np.full_like(base.inputs[name], _NEUTRAL[name])})
+            if trial.evidence and not trial.symptoms:
+                hiding.append(f"{name} is {_NEUTRAL[name]}")
+    return f"the error vanishes when {' or '.join(hiding)}" if hiding else None
+
+
+def _arrays(base: Evidence) -> Iterator[str]:
+    return (name for name in MODES[base.mode].inputs if base.inputs[name] is not None)
+
+
+def _moved(lab: Lab, case: Case, base: Evidence, name: str, channel: Any) -> tuple[Array, Array] | None:
+    """For each channel: did the first wrong output change with this input, and should it have?"""
+    changed = base.inputs[name].copy()
+    where = np.s_[:, channel] if name in TENSORS else channel
+    changed[where] = changed[where] * 1.5 + 0.25
+    other = lab.attempt(case, {**base.inputs, name: changed}).evidence
+    if other is None:
+        return None
+    output = base.wrong[0].name
+    with np.errstate(all="ignore"):
+        did, should = (
+            (np.abs(_rows(a[output]) - _rows(b[output])) > 4 * _rows(base.allowed[output])).any(axis=1)
+            for a, b in ((base.outputs, other.outputs), (base.expected, other.expected))
+        )
+    return did, should
+
+
+def _rows(a: Array) -> Array:
+    a = a if a.dtype == bool else a.astype(np.float64)
+    return by_channel(a) if a.ndim > 1 else a[:, None]

@@ -1,0 +1,107 @@
+"""Known mistakes in loops and reductions, which show only at some sizes."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bnlab.verify.difference import by_channel
+from bnlab.verify.faults.parts import fault
+from bnlab.verify.formula import Fault, Formula
+
+WIDTHS = (4, 2, 8, 16, 32, 64, 128, 256, 512, 1024)
+LIMITS = (*WIDTHS[4:], 2048, 4096, 32768, 65535, 65536, 131070, 880801)
+
+
+@cache
+def sized(mode: str) -> tuple[Fault, ...]:
+    """Mistakes in loops and indices, which show only at some sizes."""
+    found = []
+    for k in (*WIDTHS, 2048, 4096, 65536):
+        found.append(
+            fault(
+                f"the channel index wraps at {k}: channel c uses the parameters of c % {k}",
+                "channel",
+                lambda v, f, k=k: f.flat() // f.inner % f.C % k,
+            )
+        )
+    return tuple(found) if mode == "inference" else (*_short_sums(), *found)
+
+
+def _short_sums() -> Iterator[Fault]:
+    def only(text: str, keep: Any) -> Iterator[Fault]:
+        def weights(v: Any, f: Formula) -> Any:
+            return keep(f.position(), f)
+
+        yield fault(f"the sums {text}", "weights", weights)
+        yield Fault(f"the statistics {text}", {"weights": weights, "count": lambda v, f: weights(v, f).sum()})
+        yield fault(f"the sums of squares or products {text}", "var weights", weights)
+
+    yield from only("skip the last value of each channel", lambda p, f: p < f.n - 1)
+    yield from only("skip the first value of each channel", lambda p, f: p > 0)
+    yield from only("cover only the first sample", lambda p, f: p < f.inner)
+    yield from only("cover only the last sample", lambda p, f: p >= f.n - f.inner)
+    yield from only("skip the last sample", lambda p, f: p < f.n - f.inner)
+    yield from only("skip the last value of each plane", lambda p, f: p % f.inner < f.inner - 1)
+    yield from only("cover only every second value", lambda p, f: p % 2 == 0)
+    yield from only(
+        "drop the tail when the count is not a power of two", lambda p, f: p < 1 << f.n.bit_length() - 1
+    )
+    for k in reversed(LIMITS):
+        yield from only(f"cover only the first {k} values of each channel", lambda p, f, k=k: p < k)
+        yield from only(f"cover only the first {k} samples", lambda p, f, k=k: p < k * f.inner)
+        yield from only(f"cover only the first {k} values of each plane", lambda p, f, k=k: p % f.inner < k)
+    for k in WIDTHS:
+        yield from only(
+            f"drop the tail: the last (N*H*W) % {k} values of each channel",
+            lambda p, f, k=k: p < f.n - f.n % k,
+        )
+        yield from only(
+            f"drop the tail: the last (H*W) % {k} values of each plane",
+            lambda p, f, k=k: p % f.inner < f.inner - f.inner % k,
+        )
+        yield from only(
+            f"drop the tail: the last N % {k} samples", lambda p, f, k=k: p < (f.N - f.N % k) * f.inner
+        )
+        yield fault(
+            f"the count is rounded up to a multiple of {k}: padding is counted",
+            "count",
+            lambda v, f, k=k: -(-v // k) * k,
+        )
+        yield fault(
+            f"chunks of {k} values are averaged with equal weight, though the last is shorter",
+            "weights",
+            lambda v, f, k=k: f.n / -(-f.n // k) / np.minimum(k, f.n - f.position() // k * k),
+        )
+    for k in (32, 64, 128, 256, 512, 1024):
+        yield from only(
+            f"keep only the first warp's share of a block of {k} threads", lambda p, f, k=k: p % k < 32
+        )
+        yield from only(
+            f"keep only half of each {k} values: a reduction step is missing",
+            lambda p, f, k=k: p % k < k // 2,
+        )
+    for k in WIDTHS:
+        yield fault(
+            f"zeros that pad the count to a multiple of {k} enter the variance",
+            "var",
+            lambda v, f, k=k: v + f["mean"] ** 2 * (-f.n % k) / f.n,
+        )
+        yield fault(
+            f"the variances of chunks of {k} values are merged without the spread between their means",
+            "var centre",
+            lambda v, f, k=k: _chunk_means(f, k),
+        )
+
+
+@cache
+def cut_short(mode: str) -> tuple[Fault, ...]:
+    """Those that a fixed limit causes."""
+    return tuple(fault for fault in sized(mode) if " cover only the first " in fault.text)
+
+
+def _chunk_means(f: Formula, size: int) -> Any:
+    starts = np.arange(0, f.n, size)
+    means = np.add.reduceat(by_channel(f["x"]), starts, axis=1) / np.minimum(size, f.n - starts)
+    return means[f.flat() // f.inner % f.C, f.position() // size]

@@ -1,0 +1,29 @@
+"""What the lists of faults are made with."""
+
+from typing import Any
+
+import numpy as np
+
+from bnlab.dtypes import DType
+from bnlab.verify.formula import Change, Fault, Formula
+
+
+def fault(text: str, taps: str, change: Change) -> Fault:
+    """The same change at each of the comma-separated taps."""
+    return Fault(text, dict.fromkeys(taps.split(", "), change))
+
+
+def rounded(dtype: DType) -> Change:
+    return lambda v, f: np.asarray(v).astype(dtype).astype(np.float64)
+
+
+def swap(a: str, b: str) -> Fault:
+    return Fault(f"{a} and {b} are swapped", {a: lambda v, f: f.given[b], b: lambda v, f: f.given[a]})
+
+
+def zero(v: Any, f: Formula) -> Any:
+    return v * 0
+
+
+def one(v: Any, f: Formula) -> Any:
+    return v * 0 + 1
