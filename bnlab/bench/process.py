@@ -33,6 +33,7 @@ class Worker:
         extra = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": str(threads)}
         if role == "warm":
             extra["OMP_WAIT_POLICY"] = "passive"
+        self.deadline = deadline
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", "bnlab.bench.worker", backend, str(threads), role],
@@ -40,6 +41,7 @@ class Worker:
             env=child_environment(**extra),
         )  # fmt: skip
         self.timer = threading.Timer(min(deadline - time.monotonic(), 1e6), self.process.kill)
+        self.timer.daemon = True
         self.timer.start()
 
     def __enter__(self) -> "Worker":
@@ -62,5 +64,7 @@ class Worker:
 
     def last_words(self) -> str:
         status = self.process.wait()
+        if time.monotonic() >= self.deadline:
+            return "the time limit ran out. Give a longer one."
         self.log.seek(0)
         return f"the process ended with status {status}: {' '.join(self.log.read().split())[-400:]}"
