@@ -27,11 +27,11 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def stamp(notebook: nbformat.NotebookNode) -> None:
-    """Put the shared set-up cell before all other code, and drop what differs from run to run."""
+    """Put the shared set-up cell after the title cell, and drop what differs from run to run."""
     cells = [cell for cell in notebook.cells if "setup" not in cell.metadata.get("tags", [])]
     setup = nbformat.v4.new_code_cell((ROOT / "tools/setup_cell.py").read_text().strip())
     setup.metadata.tags = ["setup"]
-    cells.insert(next((i for i, cell in enumerate(cells) if cell.cell_type == "code"), len(cells)), setup)
+    cells.insert(1, setup)
     for number, cell in enumerate(cells):
         cell.id = f"cell-{number}"
     notebook.update(cells=cells, metadata=METADATA, nbformat_minor=5)

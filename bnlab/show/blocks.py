@@ -82,14 +82,14 @@ class Table:
 
         def line(tag: str, row: Sequence[object]) -> str:
             cells = (
-                f'<{tag} style="text-align:{side}">{_cell(value).inline()}</{tag}>'
+                f'<{tag} style="text-align:{side};white-space:pre-wrap">{_cell(value).inline()}</{tag}>'
                 for side, value in zip(sides, row, strict=True)
             )
             return f"<tr>{''.join(cells)}</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
         return (
-            '<table style="margin:4px 0;table-layout:auto;white-space:pre-wrap">'
+            '<table style="margin:4px 0;table-layout:auto">'
             f"<thead>{line('th', self.columns)}</thead><tbody>{body}</tbody></table>"
         )
 
@@ -151,7 +151,7 @@ class Code(str):
             text = escape(text, quote=False)
             pieces.append(f'<span style="color:{color}">{text}</span>' if color else text)
         return (
-            '<pre style="margin:4px 0;padding:8px;max-height:40em;overflow:auto;white-space:pre;'
+            '<pre style="margin:4px 0;padding:8px;max-height:64em;overflow:auto;white-space:pre;'
             f'background:rgba(128,128,128,.08)">{"".join(pieces)}</pre>'
         )
 
