@@ -12,7 +12,7 @@ recorded: bnlab.nn does that. Every function also takes
 
 from typing import Any
 
-from bnlab.functional.prepare import STRATEGIES, call, explain
+from bnlab.functional.prepare import STRATEGIES, explain, prepared
 from bnlab.functional.running import running_factors, update_running
 from bnlab.functional.validate import checked_eps, pair
 
@@ -48,7 +48,8 @@ def batch_norm(
 ) -> Array:
     """y = activation((x - mean) / sqrt(var + eps) * scale + bias + residual), with stored statistics."""
     options = "inference", activation, channel_axis, backend, strategy, poison
-    return call(options, (x, scale, bias, mean, var, residual), (checked_eps(eps), out))
+    call = prepared(options, (x, scale, bias, mean, var, residual))
+    return call(x, scale, bias, mean, var, residual, checked_eps(eps), out)
 
 
 def batch_norm_train(
@@ -74,9 +75,10 @@ def batch_norm_train(
     """
     options = "train", activation, channel_axis, backend, strategy, poison
     if running is None:
-        return call(options, (x, scale, bias, residual, None, None), (checked_eps(eps), out))
-    tail = checked_eps(eps), *running_factors(momentum, convention), out
-    return call(options, (x, scale, bias, residual, *pair(running, "running")), tail)
+        call = prepared(options, (x, scale, bias, residual, None, None))
+        return call(x, scale, bias, residual, None, None, checked_eps(eps), out)
+    arrays = x, scale, bias, residual, *pair(running, "running")
+    return prepared(options, arrays)(*arrays, checked_eps(eps), *running_factors(momentum, convention), out)
 
 
 def batch_norm_backward(
@@ -106,18 +108,27 @@ def batch_norm_backward(
     part. dx then uses them, and dscale and dbias are None.
     """
     task = "backward" if training else "backward_eval"
-    options = task + "+residual" * bool(residual_grad), activation, channel_axis, backend, strategy, poison
+    options = (
+        task + "+residual" if residual_grad else task,
+        activation,
+        channel_axis,
+        backend,
+        strategy,
+        poison,
+    )
     y = None if activation is None else y
     if averages is None:
-        return call(options, (x, dy, y, scale, mean, inv_std, None, None), (out,))
-    results = call(options, (x, dy, y, scale, mean, inv_std, *pair(averages, "averages")), (out,))
+        call = prepared(options, (x, dy, y, scale, mean, inv_std, None, None))
+        return call(x, dy, y, scale, mean, inv_std, None, None, out)
+    arrays = x, dy, y, scale, mean, inv_std, *pair(averages, "averages")
+    results = prepared(options, arrays)(*arrays, out)
     dx, *dresidual = results if residual_grad else [results]
     return dx, None, None, *dresidual
 
 
 def moments(x: Array, *, channel_axis: int = 1, backend: str = "auto") -> tuple[Array, Array]:
     """Each channel's mean and biased variance, in float64. An empty batch gives zeros."""
-    return call(("moments", None, channel_axis, backend, None, False), (x,), ())
+    return prepared(("moments", None, channel_axis, backend, None, False), (x,))(x)
 
 
 def gradient_sums(
@@ -133,4 +144,5 @@ def gradient_sums(
 ) -> tuple[Array, Array]:
     """dscale and dbias alone, in float64."""
     options = "gradient_sums", activation, channel_axis, backend, None, False
-    return call(options, (x, dy, None if activation is None else y, mean, inv_std), ())
+    arrays = x, dy, None if activation is None else y, mean, inv_std
+    return prepared(options, arrays)(*arrays)

@@ -26,29 +26,22 @@ Options = tuple[str, str | None, int, str, str | None, bool]
 _prepared: dict[Hashable, Callable[..., Any]] = {}
 
 
-def call(options: Options, arrays: tuple[Any, ...], tail: tuple[Any, ...]) -> Any:
-    """`arrays` are the task's arguments in order, and `tail` its reals and `out`."""
-    key: list[Hashable] = [options]
-    given = []
-    for array in arrays:
-        if array is None:
-            key.append(None)
-        else:
-            key.append(SIGNATURES[type(array)](array))
-            given.append(array)
+def prepared(options: Options, arrays: tuple[Any, ...]) -> Callable[..., Any]:
+    """A function of the task's `arrays`, then its reals, then `out`."""
+    key = options, *[SIGNATURES[type(array)](array) for array in arrays]
     try:
-        prepared = _prepared[tuple(key)]
+        return _prepared[key]
     except (KeyError, TypeError):
-        prepared = None
-    if prepared is None:
-        named = _named(options[0], arrays)
-        if any(new is not old for new, old in zip(named.values(), given, strict=True)):
-            return call(options, tuple(map(named.get, TASKS[options[0]][1])), tail)
-        prepared = _prepare(options, named)
-        if len(_prepared) >= MAX_PREPARED:
-            _prepared.clear()
-        _prepared[tuple(key)] = prepared
-    return prepared(*given, *tail)
+        pass
+    named = _named(options[0], arrays)
+    converted = tuple(map(named.get, TASKS[options[0]][1]))
+    if any(new is not old for new, old in zip(converted, arrays, strict=True)):
+        return lambda *args: prepared(options, converted)(*converted, *args[len(arrays) :])
+    call = _prepare(options, named, arrays)
+    if len(_prepared) >= MAX_PREPARED:
+        _prepared.clear()
+    _prepared[key] = call
+    return call
 
 
 def _named(task: str, arrays: tuple[Any, ...]) -> dict[str, Any]:
@@ -100,14 +93,14 @@ def _problem(options: Options, arrays: Mapping[str, Description]) -> _Problem:
     return _Problem(backend, code, {"outer": outer, "channels": channels, "inner": inner}, order)
 
 
-def _prepare(options: Options, named: Mapping[str, Any]) -> Callable[..., Any]:
+def _prepare(options: Options, named: Mapping[str, Any], arrays: tuple[Any, ...]) -> Callable[..., Any]:
     problem = _problem(options, {name: describe(array) for name, array in named.items()})
     shape, per_channel = tuple(named["x"].shape), (problem.sizes["channels"],)
     outputs = problem.program.outputs
     return prepare(
         problem.program,
         problem.backend,
-        list(named.values()),
+        arrays,
         [shape if buffer.name in TENSORS else per_channel for buffer in outputs],
         problem.sizes,
         strategy=options[4],

@@ -5,7 +5,7 @@ for each call is written out as straight-line Python, because small calls are al
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from bnlab.codegen.program import Buffer, Program
 from bnlab.errors import InputError
 from bnlab.runtime.arrays import Description, as_array, convert, describe, signature
 from bnlab.runtime.interface import Backend
-from bnlab.runtime.kinds import Dims, NumPy
+from bnlab.runtime.kinds import Dims, NumPy, Torch
 
 
 def prepare(
@@ -33,14 +33,16 @@ def prepare(
     """`call(*inputs, *reals, out=None)`, for any inputs with these signatures.
 
     It returns the outputs, which have `shapes`, as arrays of the first input's kind: one array, or a
-    tuple. `out` takes the first. `call.program` holds the strategies that were picked.
+    tuple. `out` takes the first. `call.program` holds the strategies that were picked. An input that is
+    None here is no part of the program, and `call` ignores it.
 
     Arrays of the same rank as `order` have their axes in that order in memory; the rest are row-major.
     `in_place` promises that the first output may be the same memory as any one input of its shape.
     `poison` fills the outputs with NaN first.
     """
-    plan = _Plan(program, backend, [describe(a) for a in inputs], shapes, order, in_place, poison)
-    return plan.compile(sizes, strategy)
+    given = [describe(each) for each in inputs if each is not None]
+    plan = _Plan(program, backend, given, shapes, order, in_place, poison)
+    return plan.compile(sizes, strategy, [each is not None for each in inputs])
 
 
 class _Plan:
@@ -126,56 +128,61 @@ class _Plan:
 
         return apart
 
-    def compile(self, sizes: Mapping[str, int], strategy: str | None) -> Any:
+    def compile(self, sizes: Mapping[str, int], strategy: str | None, slots: Sequence[bool]) -> Any:
         program, kind = self.program, self.kind
         bound = self.backend.bind(program, {**sizes, **self.backend.facts(kind)}, kind, strategy)
-        names: dict[str, Any] = {"run": bound.run, "fail": bound.fail, "assign": kind.assign, "nan": math.nan}
-        names.update(can_write=self._can_write, put=self._put, home=partial(convert, kind=self.home))
-        names["written"] = kind.written
+        names: dict[str, Any] = {"run": bound.run, "fail": bound.fail, "nan": math.nan, "hollow": _hollow}
+        names.update(assign=kind.assign, written=kind.written, home=partial(convert, kind=self.home))
+        names.update(can_write=self._can_write, put=self._put, writable=_require_writable)
         ins = [f"a{i}" for i in range(len(self.inputs))]
         outs = [f"o{i}" for i in range(len(self.shapes))]
         reals = [f"r{i}" for i in range(len(program.reals))]
-        for name, buffer, shape in zip(
-            ins + outs,
-            program.inputs + program.outputs,
-            [a.shape for a in self.inputs] + self.shapes,
-            strict=True,
-        ):
-            names[f"pointer_{name}"] = self.backend.pointer(kind, self._order(shape))
-            names[f"new_{name}"] = self._allocator(buffer, shape)
+        shapes = [each.shape for each in self.inputs] + self.shapes
+        arguments = []
+        for i, (name, buffer) in enumerate(zip(ins + outs, program.inputs + program.outputs, strict=True)):
+            names[f"pointer_{name}"] = self.backend.pointer(kind, self._order(shapes[i]))
+            names[f"new_{name}"] = self._allocator(buffer, shapes[i])
             names[f"stage_{name}"] = partial(self._stage, names[f"new_{name}"])
+            null_check = " or hollow()" if isinstance(kind, Torch) and 0 not in shapes[i] else ""
+            arguments.append(f"pointer_{name}({f's{i}' if i in self.staged else name}){null_check}")
 
-        names["writable"] = _require_writable
-        body = [
-            f"writable(a{i}, {program.inputs[i].name!r})"
-            for i in self.updated
-            if type(self.inputs[i].kind) is NumPy
+        given = iter(ins)
+        parameters = [next(given) if present else f"_{i}" for i, present in enumerate(slots)]
+        lines = [
+            f"def call({', '.join([*parameters, *reals, 'out=None'])}):",
+            *self._before(ins, outs),
+            f"if status := run({', '.join(arguments + reals)}): fail(status)",
+            *self._after(outs),
         ]
-        body += [f"o0 = out if out is not None and can_write({', '.join(['out', *ins])}) else new_o0()"]
-        body += [f"{name} = new_{name}()" for name in outs[1:]]
-        if self.poison:
-            floats = (
-                name for name, b in zip(outs, program.outputs, strict=True) if b.dtype.kind not in "biu"
-            )
-            body += [f"assign({name}, nan)" for name in floats]
-        # The first output's memory can hold one rearranged input, so that no other copy is made.
-        first = self.shapes[0], program.outputs[0].dtype
-        fits = [
-            i for i in self.staged if self.in_place and (self.inputs[i].shape, self.inputs[i].dtype) == first
-        ]
-        body += [f"s{i} = stage_a{i}(a{i}{', o0' * (i in fits[:1])})" for i in self.staged]
-        used = [f"s{i}" if i in self.staged else name for i, name in enumerate(ins)] + outs
-        pointers = [f"pointer_{name}({value})" for name, value in zip(ins + outs, used, strict=True)]
-        body.append(f"if status := run({', '.join(pointers + reals)}): fail(status)")
-        body += [f"put(a{i}, s{i})" if i in self.staged else f"written(a{i})" for i in self.updated]
-        results = outs if kind == self.home else [f"home({name})" for name in outs]
-        body.append(f"if out is None: return {', '.join(results)}")
-        body.append("written(out) if o0 is out else put(out, o0)")
-        body.append(f"return {', '.join(['out', *results[1:]])}")
-        exec(_code(f"def call({', '.join([*ins, *reals, 'out=None'])}):\n    " + "\n    ".join(body)), names)
+        exec(_code("\n    ".join(lines)), names)
         call = names.pop("call")
         call.program = bound.program
         return call
+
+    def _before(self, ins: list[str], outs: list[str]) -> Iterator[str]:
+        for i in self.updated:
+            if type(self.inputs[i].kind) is NumPy:
+                yield f"writable(a{i}, {self.program.inputs[i].name!r})"
+        yield f"o0 = out if out is not None and can_write({', '.join(['out', *ins])}) else new_o0()"
+        yield from (f"{name} = new_{name}()" for name in outs[1:])
+        for name, buffer in zip(outs, self.program.outputs, strict=True):
+            if self.poison and buffer.dtype.kind not in "biu":
+                yield f"assign({name}, nan)"
+        # The first output's memory can hold one rearranged input, so that no other copy is made.
+        first = (self.shapes[0], self.program.outputs[0].dtype) if self.in_place else None
+        guest = next((i for i in self.staged if (self.inputs[i].shape, self.inputs[i].dtype) == first), None)
+        yield from (f"s{i} = stage_a{i}(a{i}{', o0' * (i == guest)})" for i in self.staged)
+
+    def _after(self, outs: list[str]) -> Iterator[str]:
+        yield from (f"put(a{i}, s{i})" if i in self.staged else f"written(a{i})" for i in self.updated)
+        results = outs if self.kind == self.home else [f"home({name})" for name in outs]
+        yield f"if out is None: return {', '.join(results)}"
+        yield "written(out) if o0 is out else put(out, o0)"
+        yield f"return {', '.join(['out', *results[1:]])}"
+
+
+def _hollow() -> None:
+    raise InputError("A tensor has a shape but no memory (was its storage freed?): pass a real one.")
 
 
 def _require_writable(array: Any, name: str) -> None:

@@ -1,5 +1,6 @@
 """The cpu back end: generated C++, and one native call for a whole program."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cffi
+import _cffi_backend
 import numpy as np
 
 from bnlab.codegen import render
@@ -20,11 +21,9 @@ from bnlab.runtime.products import multiply
 FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi")
 _USUAL_CACHE_BYTES = 16 << 20
 
-_ffi = cffi.FFI()
-_ffi.cdef("void run(void);")
-_BYTES = _ffi.typeof("char[]")
-# from_buffer without its Python wrapper, which costs as much as the call itself.
-_from_buffer = partial(_ffi._backend.from_buffer, _BYTES)  # type: ignore[attr-defined]
+# cffi's compiled FFI, which its out-of-line modules use: no C parser to import and no Python wrappers.
+_ffi: Any = _cffi_backend.FFI()
+_from_buffer = _ffi.from_buffer
 _libraries: WeakKeyDictionary[Program, Any] = WeakKeyDictionary()
 _interrupted = threading.local()
 
@@ -47,10 +46,10 @@ class Cpu:
     def bind(self, program: Program, symbols: Mapping[str, int], kind: Kind, strategy: str | None) -> Bound:
         program = program.decided(symbols, strategy)
         if program not in _libraries:
-            library = _ffi.dlopen(str(cxx.build_library(render.source(program), FLAGS)))
+            library = ctypes.CDLL(str(cxx.build_library(render.source(program), FLAGS)))
             constants = [np.ascontiguousarray(buffer.data, buffer.dtype) for buffer in program.constants]
-            _libraries[program] = library, constants
-        library, constants = _libraries[program]
+            _libraries[program] = ctypes.cast(library.run, ctypes.c_void_p).value, constants
+        entry, constants = _libraries[program]
         for_torch = isinstance(kind, Torch)
         # The fields of struct Bound, in templates/host.cpp.
         fields = [
@@ -61,7 +60,7 @@ class Cpu:
         fields += [symbols[size.name] for size in program.sizes] + [each.ctypes.data for each in constants]
         pointers = ["long long" if for_torch else "char*"] * len(program.inputs + program.outputs)
         c_type = f"int(*)({', '.join(['long long*', *pointers, *['double'] * len(program.reals)])})"
-        return Bound(program, partial(_ffi.cast(c_type, library.run), _ffi.new("long long[]", fields)), _fail)
+        return Bound(program, partial(_ffi.cast(c_type, entry), _ffi.new("long long[]", fields)), _fail)
 
 
 def backend() -> Cpu:
@@ -77,7 +76,7 @@ def _fail(status: int) -> None:
 def _product() -> Any:
     def product(size: int, a: Any, b: Any, out: Any, m: int, k: int, n: int, *transposed: int) -> int:
         flat = [
-            np.frombuffer(_ffi.buffer(pointer, count * size), f"f{size}")  # type: ignore[call-overload]
+            np.frombuffer(_ffi.buffer(pointer, count * size), f"f{size}")
             for pointer, count in ((a, m * k), (b, k * n), (out, m * n))
         ]
         with np.errstate(all="ignore"):

@@ -28,6 +28,8 @@ from bnlab.dtypes import FLOAT64, compute_type
 
 LANES = 8
 SHORT_PLANE = 16
+LONG_PLANE = 1024  # values; neighbouring channels with shorter planes are summed side by side
+AHEAD = 2048  # bytes to prefetch, along a long plane
 TASK_BYTES = 96 * 1024  # less work than this is not worth another thread
 MAX_TASKS = 256
 MAX_SPLITS = 32
@@ -125,10 +127,18 @@ class _Schedule:
         _, channels, inner = self.job.shape
         resident = stage == "resident"
         names = variant.summed + (variant.reads + variant.writes if resident else ()) + variant.per_channel
-        ahead = minimum(inner, 1024 // variant.dtype.itemsize)
+        ahead = select(inner < LONG_PLANE, channels * inner, AHEAD // variant.dtype.itemsize)
         extra = {**extra, **self.job.shape._asdict(), "group": group, "ahead": ahead}
         grid = (ceil_div(channels, group) * splits,)
-        return self.job.launch("sum_planes.cpp", f"{stage}_planes", names, extra, (grid,), resident=resident)
+        return self.job.launch(
+            "sum_planes.cpp",
+            f"{stage}_planes",
+            names,
+            extra,
+            (grid,),
+            resident=resident,
+            long_plane=LONG_PLANE,
+        )
 
     def resident(self) -> Launch:
         _, channels, inner = self.job.shape

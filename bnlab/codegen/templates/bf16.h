@@ -6,13 +6,13 @@ template <> struct Stored<__nv_bfloat16> {
 {% else %}
 struct __nv_bfloat16 { unsigned short bits; };
 
-// A bfloat16 is the top half of a float. This rounds to nearest, ties to even, and keeps NaN.
-template <class Bits, class Real> FORMULA Bits top_half(Real v) {
-  const Bits bits = same_bits<Bits>(v);
-  return (v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
-}
+// A bfloat16 is the top half of a float. This rounds it to nearest, ties to even.
+template <class Bits> FORMULA Bits rounded(Bits bits) { return bits + 0x7fff + (bits >> 16 & 1); }
+// Rounding could carry a NaN's low bits up into a number, so they go first.
+template <class V> FORMULA V plain_nan(V v) { return v == v ? v : __builtin_nanf("") - V{}; }
+
 FORMULA float widen(__nv_bfloat16 v) { return same_bits<float>(unsigned(v.bits) << 16); }
 template <> struct Stored<__nv_bfloat16> {
-  FORMULA __nv_bfloat16 from(float v) { return {(unsigned short)top_half<unsigned>(v)}; }
+  FORMULA __nv_bfloat16 from(float v) { return {(unsigned short)(rounded(same_bits<unsigned>(plain_nan(v))) >> 16)}; }
 };
 {% endif %}

@@ -13,8 +13,10 @@ struct Bound {
 {% endfor %}
 };
 
-template <class Work> static inline void launch(const Bound* bound, long long tasks, Work work) {
-  const auto each = [&](long long task) { work(task, tasks); };
+// One copy for each kernel, however many steps use it.
+template <auto KERNEL, class... Arguments>
+static __attribute__((noinline)) void launch(const Bound* bound, long long tasks, Arguments... arguments) {
+  const auto each = [&](long long task) { KERNEL(arguments..., task, tasks); };
   if (tasks == 1) each(0);
   else if (tasks > 1)
     bound->parallel_for([](void* context, long long task) { (*(decltype(&each))context)(task); }, (void*)&each, tasks);
@@ -29,7 +31,15 @@ struct Scratch {
 };
 
 // Returns 0, or 1 if memory ran out, or 2 if a matrix product failed.
-{{ linkage }} int run({{ parameters | wrap_arguments }}) {
+{% if host.steps | length > 32 %}
+// It only makes calls, and optimising so long a function would take time quadratic in its length.
+#ifdef __clang__
+#define UNOPTIMISED __attribute__((optnone))
+#else
+#define UNOPTIMISED __attribute__((optimize("O0")))
+#endif
+{% endif %}
+{{ linkage }} {{ "UNOPTIMISED " if host.steps | length > 32 else "" }}int run({{ parameters | wrap_arguments }}) {
   [[maybe_unused]] const long long cache_bytes = bound->cache_bytes;
 {% for size in program.sizes %}
   [[maybe_unused]] const long long {{ size }} = bound->{{ size }};
@@ -57,9 +67,7 @@ struct Scratch {
   {{ branch.opening }}  // {{ branch.name }}
 {% for call in branch.calls %}
 {% if call.name %}
-    launch(bound, {{ call.grid[0] }}, [&](long long task, long long tasks) {
-      {{ call.name }}({{ (call.args + ["task", "tasks"]) | wrap_arguments(10) }});
-    });
+    launch<{{ call.name }}>(bound, {{ call.grid[0] }}, {{ call.args | wrap_arguments(8) }});
 {% else %}
     if (bound->matrix_product({{ call.args | join(", ") }})) return 2;
 {% endif %}

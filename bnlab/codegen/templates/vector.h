@@ -44,8 +44,8 @@ FORMULA void finish_streaming() {
 #endif
 }
 
-template <int COUNT, class T> FORMULA void prefetch(const T* p) {
-  for (unsigned byte = 0; byte < COUNT * sizeof(T); byte += 64) __builtin_prefetch((const char*)p + byte);
+template <class T> FORMULA void prefetch(const T* p, long long count) {
+  for (long long byte = 0; byte < count * int(sizeof(T)); byte += 64) __builtin_prefetch((const char*)p + byte);
 }
 
 FORMULA Floats load(const float* p) { return read_bytes<Floats>(p); }
@@ -80,24 +80,28 @@ FORMULA void store(__half* p, Floats v, bool stream = false) {
 {% endif %}
 {% if "bf16.h" in halves %}
 FORMULA Floats load(const __nv_bfloat16* p) {
-  Words words;
 #ifdef __AVX2__
-  asm("vpmovzxwd %1, %0" : "=x"(words) : "xm"(read_bytes<Shorts>(p)));
+  const Words spread = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff, 0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+  Floats v;
+  asm("vbroadcasti128 %1, %0\n\tvpshufb %2, %0, %0" : "=&x"(v) : "m"(*(const char(*)[16])p), "x"(spread));
+  return v;
 #else
-  words = __builtin_convertvector(read_bytes<Shorts>(p), Words);
+  return Floats(__builtin_convertvector(read_bytes<Shorts>(p), Words) << 16);
 #endif
-  return Floats(words << 16);
 }
-FORMULA void store(__nv_bfloat16* p, Floats v, bool stream = false) {
-  const Words words = top_half<Words>(v);
+// For values whose NaNs are all plain, as are those computed from bfloat16s and other plain NaNs.
+FORMULA void store_plain(__nv_bfloat16* p, Floats v, bool stream) {
+  Words words = rounded(Words(v));
   Shorts halves;
 #ifdef __AVX2__
-  asm("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(words));
+  const Words gather = {0x07060302, 0x0f0e0b0a, ~0u, ~0u, ~0u, ~0u, 0x07060302, 0x0f0e0b0a};
+  asm("vpshufb %2, %1, %1\n\tvextracti128 $1, %1, %0\n\tvpor %x1, %0, %0" : "=&x"(halves), "+x"(words) : "x"(gather));
 #else
-  halves = __builtin_convertvector(words, Shorts);
+  halves = __builtin_convertvector(words >> 16, Shorts);
 #endif
   write_bytes(p, halves, stream);
 }
+FORMULA void store(__nv_bfloat16* p, Floats v, bool stream = false) { store_plain(p, plain_nan(v), stream); }
 {% endif %}
 
 // The first `count` lanes only; the others load as zero.
