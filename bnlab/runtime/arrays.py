@@ -1,9 +1,11 @@
 """Takes in users' arrays: what they are, and how they lie in memory."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import attrgetter
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -119,19 +121,40 @@ class _Signatures(dict[type, Callable[[Any], Hashable]]):
         ):
             self[cls] = _torch_signature
         elif cupy and issubclass(cls, cupy.ndarray):
-            self[cls] = attrgetter("shape", "strides", "dtype", "data.device_id")
+            self[cls] = attrgetter(*CuPy.fields)
         else:
             self[cls] = type
         return self[cls]
 
 
 # SIGNATURES[type(a)](a) is signature(a), less one Python call.
-SIGNATURES = _Signatures({np.ndarray: attrgetter("shape", "strides", "dtype")})
+SIGNATURES = _Signatures({np.ndarray: attrgetter(*NumPy.fields)})
 
 
 def signature(array: Any) -> Hashable:
     """Equal for arrays that one prepared call can take. What as_array must convert matches no array."""
     return SIGNATURES[type(array)](array)
+
+
+def matcher(arrays: Sequence[Any]) -> Callable[..., bool]:
+    """Tests whether other arrays have these signatures, at half the cost of hashing them. None matches None."""
+    tests, names = [], {}
+    for i, array in enumerate(arrays):
+        tests.append(f"type(a{i}) is type{i}")
+        names[f"type{i}"] = type(array)
+        for k, field in enumerate(() if array is None else kind_of(array).fields):
+            # Equal dtypes are nearly always one object, and comparing them is slow.
+            same = f"a{i}.{field} is value{i}_{k} or " * (field == "dtype")
+            tests.append(f"({same}a{i}.{field} == value{i}_{k})")
+            names[f"value{i}_{k}"] = eval(code(f"a.{field}", "eval"), {"a": array})
+    parameters = ", ".join(f"a{i}" for i in range(len(arrays)))
+    return eval(code(f"lambda {parameters}: {' and '.join(tests)}", "eval"), names)
+
+
+@lru_cache(maxsize=512)
+def code(text: str, mode: str) -> CodeType:
+    """Python that bnlab wrote for one kind of call. No user's text goes into it."""
+    return compile(text, "<bnlab call>", mode)
 
 
 def convert(array: Any, kind: Kind) -> Any:

@@ -6,14 +6,14 @@ for each call is written out as straight-line Python, because small calls are al
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bnlab.codegen.program import Buffer, Program
 from bnlab.errors import InputError
-from bnlab.runtime.arrays import Description, as_array, convert, describe, signature
+from bnlab.runtime.arrays import Description, as_array, code, convert, describe, signature
 from bnlab.runtime.interface import Backend
 from bnlab.runtime.kinds import Dims, NumPy, Torch
 
@@ -154,7 +154,7 @@ class _Plan:
             f"if status := run({', '.join(arguments + reals)}): fail(status)",
             *self._after(outs),
         ]
-        exec(_code("\n    ".join(lines)), names)
+        exec(code("\n    ".join(lines), "exec"), names)
         call = names.pop("call")
         call.program = bound.program
         return call
@@ -188,8 +188,3 @@ def _hollow() -> None:
 def _require_writable(array: Any, name: str) -> None:
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise InputError(f"{name} is read-only: pass an array that can be written.")
-
-
-@lru_cache(maxsize=256)
-def _code(text: str) -> Any:
-    return compile(text, "<bnlab call>", "exec")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ def dense_strides(shape: Dims, order: Dims) -> Dims:
 @dataclass(frozen=True)
 class NumPy:
     device: int | None = None  # the GPU's number
+    fields: ClassVar[tuple[str, ...]] = ("shape", "strides", "dtype")  # all that a prepared call depends on
 
     def dtype(self, array: Any) -> DType:
         return array.dtype
@@ -68,6 +69,7 @@ class NumPy:
 
 @dataclass(frozen=True)
 class CuPy(NumPy):
+    fields = (*NumPy.fields, "data.device_id")
     address = staticmethod(attrgetter("data.ptr"))
 
     def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
@@ -103,6 +105,8 @@ class CuPy(NumPy):
 
 @dataclass(frozen=True)
 class Torch(NumPy):
+    fields = ("shape", "stride()", "dtype", "device")
+
     @property
     def _torch(self) -> Any:
         return require("torch", "A tensor")
