@@ -137,7 +137,7 @@ def signature(array: Any) -> Hashable:
 
 
 def matcher(arrays: Sequence[Any]) -> Callable[..., bool]:
-    """Tests whether other arrays have these signatures, at half the cost of hashing them. None matches None."""
+    """Tests whether other arrays, or Nones, have these signatures, at half the cost of hashing them."""
     tests, names = [], {}
     for i, array in enumerate(arrays):
         tests.append(f"type(a{i}) is type{i}")
