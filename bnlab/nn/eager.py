@@ -18,7 +18,7 @@ def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
 ) -> Tensor:
     if torch.is_grad_enabled():
-        return BnlabBatchNorm.apply(x, weight, bias, residual, settings)
+        return _apply(x, weight, bias, residual, settings)
     return _forward(x, weight, bias, residual, settings)[0]
 
 
@@ -99,6 +99,10 @@ class BnlabBatchNorm(torch.autograd.Function):
             found[3] if for_residual else None,
             None,
         )
+
+
+# Function.apply without its Python wrapper, which only serves torch.func and costs as much as a small kernel.
+_apply = super(torch.autograd.Function, BnlabBatchNorm).apply
 
 
 def _differentiable_backward(

@@ -49,7 +49,7 @@ def run_part(name, rank, device):
         state, layer = layer.state_dict(), bnlab.nn.BatchNormAct2d(3)
         layer.load_state_dict(state)
     call = layer = bnlab.nn.SyncBatchNorm.convert_sync_batchnorm(layer).to(device)
-    if name == "compiled":
+    if name == "compiled" and device == "cpu":  # on a GPU, test_cuda.py compiles it over NCCL
         call = torch.compile(layer, fullgraph=True, backend="aot_eager")
     if name == "ddp":
         call = torch.nn.parallel.DistributedDataParallel(layer)

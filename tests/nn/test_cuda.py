@@ -3,7 +3,7 @@
 import pytest
 
 import bnlab
-from tests.nn.twins import assert_same, batch, small_cnn, step, torch, twins
+from tests.nn.twins import assert_same, assert_same_steps, batch, step, torch, twins
 
 pytestmark = pytest.mark.gpu
 
@@ -11,8 +11,9 @@ SHAPES = [(4, 3, 5, 6), (64, 3, 96, 96)]  # a channel that stays on chip, and on
 
 
 def close_in_scale(actual, expected):
+    """Stale data gives errors of the values' own size; two float32 sums of 600000 terms differ far less."""
     for name, value in expected.items():
-        assert (actual[name] - value).abs().max() <= 1e-4 * max(1, value.abs().max()), name
+        assert (actual[name] - value).abs().max() <= 2e-3 * max(1, value.abs().max()), name
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -53,11 +54,9 @@ def test_a_step_never_waits_for_the_gpu():
 
 
 def test_float16_autocast():
-    x = batch((32, 3, 5, 6), device="cuda")
+    stock, ours = twins(torch.nn.BatchNorm2d(3, device="cuda"))
     with torch.autocast("cuda", torch.float16):
-        stock, ours = (step(model, x) for model in twins(small_cnn().cuda()))
-    assert ours["y"].dtype == torch.float16
-    assert_same(ours, stock, 3e-2)
+        assert_same_steps(stock, ours, batch(device="cuda").half(), tolerance=2**-9)
 
 
 def test_a_layer_left_on_the_cpu_is_named():
@@ -75,5 +74,8 @@ def test_the_collectives_run_on_nccl(tmp_path, monkeypatch):
     try:
         assert_same(step(ours, x), step(stock, x))
         assert ours(x).grad_fn.name() == "BnlabSyncBatchNormBackward"
+        ours.load_state_dict(stock.state_dict())
+        compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+        assert_same(step(ours, x, call=compiled), step(stock, x))
     finally:
         torch.distributed.destroy_process_group()

@@ -160,9 +160,10 @@ def test_a_tensor_subclass_stays_one():
     assert type(bnlab.nn.BatchNorm2d(3)(batch().as_subclass(Tagged))) is Tagged
 
 
-def test_a_default_device_changes_nothing():
+@pytest.mark.parametrize("shape", [(2, 3, 11, 2), (8, 3, 250, 250)])
+def test_a_default_device_changes_nothing(shape):
     stock, ours = twins(torch.nn.BatchNorm2d(3))
-    x = batch((2, 3, 11, 2))
+    x = batch(shape)
     with torch.device("meta"):
         y = ours(x)
     assert y.grad_fn.name() == KERNEL_NODE
