@@ -151,7 +151,7 @@ class Code(str):
             text = escape(text, quote=False)
             pieces.append(f'<span style="color:{color}">{text}</span>' if color else text)
         return (
-            '<pre style="margin:4px 0;padding:8px;max-height:64em;overflow:auto;white-space:pre;'
+            '<pre style="margin:4px 0;padding:8px;max-height:64em;overflow:auto;white-space:pre-wrap;'
             f'background:rgba(128,128,128,.08)">{"".join(pieces)}</pre>'
         )
 
