@@ -119,11 +119,19 @@ def test_compiled_model(launched, tmp_path, rng):
 
     torch.manual_seed(0)
     module = nn.Sequential(
-        nn.BatchNorm2d(3), nn.Conv2d(3, 6, 3, stride=2), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(3, 1, 1),
-        Residual(nn.Conv2d(6, 6, 3, padding=1, groups=2), nn.BatchNorm2d(6)),
-        nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Softmax(1),
-    ).eval()  # fmt: skip
-    x = torch.randn(3, 3, 11, 13)
+        Residual(nn.BatchNorm2d(3)),
+        nn.BatchNorm2d(3, track_running_stats=False),
+        nn.Linear(13, 5),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(165, 37),
+        nn.BatchNorm1d(37),
+        nn.LeakyReLU(),
+        Residual(nn.Linear(37, 37)),
+        nn.Softmax(1),
+    ).eval()
+    x = torch.randn(70, 3, 11, 13)
     model = bnlab.compile(bnlab.export(module, x, tmp_path / "model.onnx"), backend="emulator")
-    assert bnlab.compare(model(x.numpy()), module(x).detach(), rtol=1e-4, atol=1e-6).ok
+    for batch in x, x[:1]:
+        assert bnlab.compare(model(batch.numpy()), module(batch).detach(), rtol=1e-4, atol=1e-6).ok
     assert len(launched) >= 5
