@@ -81,10 +81,10 @@ class Table:
         sides = self._sides()
 
         def line(tag: str, row: Sequence[object]) -> str:
-            cells = (
-                f'<{tag} style="text-align:{side};white-space:pre-wrap">{_cell(value).inline()}</{tag}>'
-                for side, value in zip(sides, row, strict=True)
-            )
+            cells = []
+            for side, cell in zip(sides, map(_cell, row), strict=True):
+                wrap = "pre-wrap" if " " in cell.text.strip() else "pre"  # or 1e-05 would break at its sign
+                cells.append(f'<{tag} style="text-align:{side};white-space:{wrap}">{cell.inline()}</{tag}>')
             return f"<tr>{''.join(cells)}</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
