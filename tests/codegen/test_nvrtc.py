@@ -49,7 +49,8 @@ def compiled(source, arch):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_kernel_compiles_with_no_spill_and_wide_accesses(dtype, arch):
     kernels = every_kernel(dtype)
-    names = set(kernels.functions.values())
+    texts = {name: function.text for function, name in kernels.functions.items()}
+    names = set(texts)
     ptx, log = compiled(render.source(kernels), arch)
     assert "warning" not in log
 
@@ -58,8 +59,9 @@ def test_every_kernel_compiles_with_no_spill_and_wide_accesses(dtype, arch):
     wide = r"\.global\S*\.(v4\.[ubf]32|v2\.[ubf]64)"
     for name in names:
         if "scalar" not in name and "finish" not in name:
-            assert re.search("ld" + wide, bodies[name]), name
-            assert "_sum_" in name or re.search("st" + wide, bodies[name]), name
+            in_flight = int(re.search(r"U = (\d+)", texts[name])[1])
+            assert len(re.findall("ld" + wide, bodies[name])) >= in_flight, name
+            assert "_sum_" in name or len(re.findall("st" + wide, bodies[name])) >= in_flight, name
 
     local = re.findall(r"properties for (bn_\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill", log)
     assert {name for name, _, _ in local} == names

@@ -20,7 +20,7 @@ class OnDeviceOne(NumPy):
 
 
 class Driver:
-    """Reads a launch's arguments as cuLaunchKernel does: through a table of pointers, by the kernel's types."""
+    """Reads arguments as cuLaunchKernel does: through a table of pointers, by the kernel's types."""
 
     def __init__(self):
         self.device, self.seen = 0, []

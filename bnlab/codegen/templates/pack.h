@@ -13,10 +13,17 @@ template <int V, class T> FORMULA Pack<T, V> load_pack(const T* p) {
   memcpy(&pack, &raw, sizeof pack);
   return pack;
 }
-template <class T, int V> FORMULA void store_pack(T* p, Pack<T, V> pack) {
+template <class T, int V> FORMULA typename Raw<sizeof(T) * V>::Type raw_of(Pack<T, V> pack) {
   typename Raw<sizeof(T) * V>::Type raw;
   memcpy(&raw, &pack, sizeof raw);
-  *reinterpret_cast<decltype(raw)*>(p) = raw;
+  return raw;
+}
+template <class T, int V> FORMULA void store_shared(Pack<T, V>& slot, Pack<T, V> pack) {
+  *reinterpret_cast<decltype(raw_of(pack))*>(&slot) = raw_of(pack);
+}
+// __stwb is the ordinary store to global memory, asked for by name: an assignment of halves gets split.
+template <class T, int V> FORMULA void store_pack(T* p, Pack<T, V> pack) {
+  __stwb(reinterpret_cast<decltype(raw_of(pack))*>(p), raw_of(pack));
 }
 // Only the lanes whose bit is set.
 template <class T, int V> FORMULA void store_lanes(T* p, Pack<T, V> pack, unsigned lanes) {
