@@ -5,6 +5,7 @@ import importlib.util
 import re
 import sys
 from functools import reduce
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from bnlab.errors import InputError
 from bnlab.verify.adapters import CFunction
 from bnlab.verify.files import SUFFIXES
 
+_MODULE = "bnlab_checked"
 _REFUSED = (".pkl", ".pickle", ".pt", ".pth")  # the reader says why
 
 
@@ -25,27 +27,24 @@ def load_target(target: str) -> tuple[Any, dict[str, Any]]:
         (target, "", "") if Path(target).is_file() else re.split(r"(?<!:)(:)(?!:)|$", target, maxsplit=1)
     )
     path = Path(where)
+    suffix = path.suffix.lower()
     is_library = bool({".so", ".dylib"} & set(path.suffixes))
     if not path.is_file():
-        if (
-            is_library
-            or path.suffix in (".py", ".cu", ".c", ".cpp")
-            or not re.fullmatch(r"\w+(\.\w+)*", where)
-        ):
+        if is_library or suffix in (".py", ".cu", ".c", ".cpp") or not re.fullmatch(r"\w+(\.\w+)*", where):
             raise InputError(f"There is no file {where}. Check the path, or write one with --starter.")
         return _python(where, name), {}
-    if path.suffix == ".cu":
+    if suffix == ".cu":
         return _kernel(path, name)
-    if path.suffix == ".py":
+    if suffix == ".py":
         return _python(path, name or "batch_norm"), {}
     if is_library:
         return CFunction(path, name or "batch_norm"), {}
     remedy = (
         "Build it with cc -shared -fPIC, and give library.so:function."
-        if path.suffix in (".c", ".cpp")
+        if suffix in (".c", ".cpp")
         else (
             "For a model, use bnlab audit."
-            if path.suffix == ".onnx"
+            if suffix == ".onnx"
             else "Give a .py, .cu or .so file, or saved arrays."
         )
     )
@@ -58,7 +57,7 @@ def _python(where: Path | str, name: str) -> Any:
             module = importlib.import_module(where)
         else:
             sys.path.insert(0, str(where.absolute().parent))  # as when it is run as a script
-            spec = importlib.util.spec_from_file_location("bnlab_checked", where)
+            spec = importlib.util.spec_from_loader(_MODULE, SourceFileLoader(_MODULE, str(where)))
             assert spec is not None
             assert spec.loader is not None
             sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)

@@ -36,7 +36,8 @@ class ErrorMap(Text):
         height = 14 if len(self.labels) <= 16 else 10
         rows = "".join(
             f'<div style="display:flex;gap:1px;height:{height}px;margin-top:1px;font-size:{height - 2}px;'
-            f'line-height:1"><span style="flex:0 0 70px;text-align:right;padding-right:6px">{escape(label)}</span>'
+            f'line-height:1"><span style="flex:0 0 70px;text-align:right;padding-right:6px">'
+            f"{escape(label)}</span>"
             + "".join(f'<i style="flex:0 1 {height}px;background:{_level(r)[2]}"></i>' for r in row)
             + "</div>"
             for label, row in zip(self.labels, self.ratios, strict=True)
@@ -45,7 +46,8 @@ class ErrorMap(Text):
             f'<span style="background:{color};padding:0 6px;margin:0 4px 0 10px"></span>{words}'
             for _, _, color, words in _LEVELS
         )
-        return f'{super().html()}<div>{rows}</div><div style="margin:4px 0 4px 66px;font-size:85%">{legend}</div>'
+        legend = f'<div style="margin:4px 0 4px 66px;font-size:85%">{legend}</div>'
+        return f"{super().html()}<div>{rows}</div>{legend}"
 
     def terminal(self) -> RichText:
         text = super().terminal()

@@ -77,7 +77,11 @@ def check(
         entries, budget = [Entry("given", case) for case in cases], max(case.size for case in cases)
     for layout in {entry.case.layout for entry in entries}:
         one_of(layout, target.layouts, f"layout for {target.kind}")
-    entries = [replace(entry, required=True) for entry in entries] if strict else entries
+    if strict:
+        entries = [replace(entry, required=True) for entry in entries]
+    elif "dy" in MODES[mode].inputs and cases is None:
+        # PyTorch's native backward kills the process on an empty batch, and a check must not cost a notebook.
+        entries = [entry for entry in entries if entry.case.size]
     report = CheckReport(target.name, mode, target.backend, arguments=target.arguments)
     with closing(target):
         lab = Lab(Subject(target, mode), repeat=deterministic and target.repeat)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bnlab.verify import traits
+from bnlab.dtypes import compute_type
+from bnlab.verify import tolerance, traits
 from bnlab.verify.difference import Difference, by_channel
 from bnlab.verify.evidence import Evidence
 from bnlab.verify.regions import locate
@@ -15,6 +16,25 @@ CANCELLATION = (
     "formula E[x^2] - E[x]^2: subtract the mean first, or use Welford's method"
 )
 UNKNOWN = "bnlab can't tell why: no known or fitted formula matches"
+
+
+def lost_mean(sample: Evidence) -> str | None:
+    """A mean far from zero that is off by no more than a long running sum can lose."""
+    x = by_channel(sample.inputs["x"].astype(np.float64))
+    if sample.mode != "train" or x.shape[1] <= tolerance.LONG or not wrong_in(sample, "y"):
+        return None
+    worst = tolerance.growth(x.shape[1], drift=True) * tolerance.roundoff(
+        compute_type(sample.inputs["x"].dtype)
+    )
+    scale = 1 if sample.inputs["scale"] is None else sample.inputs["scale"]
+    with np.errstate(all="ignore"):
+        shift = np.abs(by_channel(sample.outputs["y"] - sample.expected["y"]).mean(axis=1) / scale)
+        if shift.max() > 1 / 64 and (shift * x.std(axis=1) <= worst * np.abs(x.mean(axis=1))).all():
+            return (
+                "the mean is lost to rounding in a long sum far from zero: sum pairwise, wider, or "
+                "from a shift"
+            )
+    return None
 
 
 def wrong_in(evidence: Evidence, name: str) -> Difference | None:
@@ -46,6 +66,19 @@ def place(samples: Sequence[Evidence], name: str, right: Sequence[tuple[int, ...
     return f"only {region.text}"
 
 
+def formula_of_one_output(samples: Sequence[Evidence]) -> str | None:
+    """A fault may reach one output and not the others, if they are computed apart."""
+    name = samples[0].wrong[0].name
+    parts = [sample.about(name) for sample in samples if wrong_in(sample, name)]
+    if (
+        len(samples[0].outputs) > 1
+        and (match := search(parts[:1], parts))
+        and match.explained >= max(3, 0.8 * len(parts))
+    ):
+        return f"in computing it, {', and '.join(fault.text for fault in match.faults)}"
+    return None
+
+
 def relation(sample: Evidence, name: str) -> str | None:
     difference = wrong_in(sample, name)
     assert difference is not None
@@ -61,7 +94,7 @@ def precision(samples: Sequence[Evidence], name: str) -> str | None:
         errors = [
             np.abs(s.outputs[name] - s.expected[name]).max() / np.abs(s.expected[name]).max() for s in samples
         ]
-    typical = float(np.median(errors[:12]))  # the suite starts with short sums
+    typical = float(np.median(errors[:5]))  # the suite starts with short sums
     if not 0 < typical < 2**-7:
         return None
     bits = round(-np.log2(typical))
@@ -130,5 +163,5 @@ def guesswork(head: str, samples: Sequence[Evidence], *more: str | None) -> str:
     first = samples[0]
     name = first.wrong[0].name
     inexact = precision([sample for sample in samples if wrong_in(sample, name)], name)
-    hints = [inexact or linearity(first), verdicts(first), *more]
+    hints = [*more, linearity(first) if any(more) or not inexact else inexact, verdicts(first)]
     return "; ".join([f"{head}, but {UNKNOWN}", *filter(None, hints)])

@@ -1,5 +1,6 @@
 """Finds which of several right conventions a function follows, before it is judged by that one."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +29,9 @@ def settle_running(lab: Lab, probe: Case, wanted: str | None) -> tuple[str, Find
     if evidence is None or found is None or (wanted and replace(evidence, convention=found).wrong):
         return wanted or "pytorch", None
     objection = objection_to(found, wanted)
-    return found, (objection and Finding([objection], probe.but(convention=wanted or "onnx"))) or None
+    if objection is None:
+        return found, None
+    return found, Finding([objection], probe.but(convention=wanted or "onnx"))
 
 
 def objection_to(found: str, wanted: str | None) -> str | None:
@@ -49,10 +52,10 @@ def nearest(evidence: Evidence) -> str:
     views = [replace(evidence, convention=name) for name in CONVENTIONS]
     views.sort(key=lambda view: (len(view.wrong), sum(d.max_error for d in view.wrong)))
     if views[0].wrong:
-        for view in sorted(views, key=lambda view: (len(view.wrong), view.convention == "mixed")):
-            if (match := search([view], [view], deep=False)) and "1 - momentum is used" not in match.faults[
-                0
-            ].text:
+        views.sort(key=lambda view: (len(view.wrong), view.convention == "mixed"))
+        for deep, view in itertools.product((False, True), views):
+            match = search([view], [view], deep=deep, pairs=False)
+            if match and "1 - momentum is used" not in match.faults[0].text:
                 return view.convention
     return views[0].convention
 

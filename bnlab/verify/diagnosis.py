@@ -90,11 +90,17 @@ class Diagnosis:
         cases = [seed, *(c for c in self._wrong_cases() if c != seed and (not domain or domain.holds(c)))]
         samples = self._samples(cases)
         if not samples:
-            return Finding([_FLAKY], seed), lambda case: True
+            return Finding([_FLAKY], seed, known=False), lambda case: True
         name = samples[0].wrong[0].name
-        match = None if clues.filling(samples, name) == traits.UNWRITTEN else self._search(pending, samples)
-        if match and not match.contradicted and match.explained >= 0.8 * len(samples):
+        match = (
+            None if clues.filling(samples[:1], name) == traits.UNWRITTEN else self._search(pending, samples)
+        )
+        # What a first formula leaves over is easily fitted by chance, so a second needs more support.
+        enough = max(0.8 * len(samples), 3 if self.lab.assumed else 1)
+        if match and not match.contradicted and match.explained >= enough:
             return self._formula(match.faults, seed, small, domain), lambda case: False
+        if seed.data == "offset" and (lost := clues.lost_mean(samples[0])):
+            return self._finding([lost], small, seed), lambda case: case.data == "offset"
         if self._cancels(pending):
             offset = next(case for case in pending if case.data == "offset")
             small = self._shrink(offset, self._is_wrong)
@@ -102,8 +108,16 @@ class Diagnosis:
         right = [case.shape for case in self._passing() if case.size <= 4096][::3]
         # Special values sit in every other channel, which is the data's pattern and not the fault's.
         special = all(case.data not in ("plain", "exact") for case in cases)
-        text, known = clues.describe(samples, f" {domain}" if domain else "", None if special else right)
-        if match and match.explained >= max(2, 0.8 * len(samples)) and (domain or not known):
+        text, known = clues.describe(
+            samples,
+            f" {domain}" if domain and (domain.only or domain.exact) else "",
+            None if special else right,
+        )
+        if (
+            match
+            and match.explained >= max(2, enough)
+            and (not known or (domain and match.explained == len(samples)))
+        ):
             domain = self._domain(small, self._is_wrong, match.faults) or domain
             formula = ", and ".join(fault.text for fault in match.faults)
             text, known = f"{name} is wrong {domain or 'in some cases'}: {formula}", True
@@ -111,14 +125,14 @@ class Diagnosis:
         elif not known:
             text, known = self._experiment(text, seed, samples)
         finding = self._finding([text], small, seed)
-        finding.known = known or bool(domain)
+        finding.known = known or bool(domain and domain.exact)
         return finding, domain.holds if domain and domain.exact else lambda case: True
 
     def _experiment(self, head: str, seed: Case, samples: list[Evidence]) -> tuple[str, bool]:
         base = self.lab.evidence(seed)
-        if seed.size > SMALL or self.lab.exhausted or not base or not base.wrong or self.varies:
+        if seed.size > 1 << 18 or self.lab.exhausted or not base or not base.wrong or self.varies:
             return clues.guesswork(head, samples), False
-        if found := experiments.dependence(self.lab, seed, base):
+        if found := clues.formula_of_one_output(samples) or experiments.explain(self.lab, seed, base):
             return f"{head}: {found}", True
         return clues.guesswork(head, samples, experiments.innocent_values(self.lab, seed, base)), False
 
@@ -126,6 +140,9 @@ class Diagnosis:
         causes = [fault.text for fault in faults]
         if domain and domain.only and domain.exact and len(self._wrong_cases()) < len(self._passing()):
             causes[-1] += f" (wrong {domain})"
+        # An error just past the tolerance convinces nobody: show a plain one if there is any.
+        if not self._is_plain(small) and (plain := next(filter(self._is_plain, self._wrong_cases()), None)):
+            seed, small = plain, shrink(plain, self._is_plain, self.plain, self.ranks)
         finding = self._finding(causes, small, seed)
         self.lab.assume(faults)
         return finding
@@ -168,6 +185,10 @@ class Diagnosis:
     def _is_wrong(self, case: Case) -> bool:
         return self._key("wrong", case) is not None
 
+    def _is_plain(self, case: Case) -> bool:
+        evidence = self.lab.evidence(case) if case.size <= 512 and self._is_wrong(case) else None
+        return bool(evidence and case not in self.ignored and 300 < evidence.wrong[0].ratio < float("inf"))
+
     def _wrong_cases(self) -> list[Case]:
         return [
             c for c, trial in self.lab.trials.items() if "wrong" in trial.symptoms and c not in self.ignored
@@ -200,13 +221,13 @@ class Diagnosis:
         return find_domain(small, failing or [small], passing)
 
     def _samples(self, cases: list[Case]) -> list[Evidence]:
-        """The first case, small ones of every sort, and the least of the large ones if those are few."""
+        """The first case, small ones of every sort, and some large ones if those are few."""
         small = [case for case in cases[1:] if case.size <= SMALL]
         chosen = [cases[0], *small[:32], *small[32 :: max(1, len(small) // 16)]]
         large = sorted(
-            (case for case in cases[1:] if SMALL < case.size < 1 << 18), key=lambda case: case.size
+            (case for case in cases[1:] if SMALL < case.size < 1 << 19), key=lambda case: case.size
         )
-        chosen += large[: max(0, 4 - len(chosen))]
+        chosen += large[:8] if len(chosen) < 4 else []
         return [evidence for case in chosen if (evidence := self.lab.evidence(case)) and evidence.wrong]
 
     def _finding(self, causes: list[str], small: Case, seed: Case) -> Finding:

@@ -69,6 +69,8 @@ def find_domain(example: Case, failing: Sequence[Case], passing: Sequence[Case])
     if misses > min(hits, len(passing)) / 4 or hits < max(min(2, len(failing)), len(failing) / 5):
         return None
     text = " and ".join(rules[i].text for i in best)
+    for meaning in (f" ({words})" for words in _MEANINGS.values()):
+        text = text.replace(meaning, "", max(text.count(meaning) - 1, 0))
     return Domain(
         text, lambda case: all(rules[i].holds(case) for i in best), bool(hits == len(failing)), not misses
     )
@@ -131,7 +133,7 @@ def _size_conditions(
 ) -> Iterator[tuple[str, Test]]:
     meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
     value, passed = get(example), {get(case) for case in passing}
-    if all(get(case) == value for case in failing):
+    if all(get(case) == value for case in failing) and value < max(passed):
         yield f"{name} = {value}{meaning}", lambda c: get(c) == value
     for least in sorted({value, min(map(get, failing))}):
         limit = _roundest(max((v for v in passed if v < least), default=least - 1), least - 1)

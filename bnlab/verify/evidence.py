@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bnlab.verify import modes, tolerance
+from bnlab.verify import modes, tolerance, traits
 from bnlab.verify.difference import Array, Difference, measure
 from bnlab.verify.formula import Fault, evaluate
 from bnlab.verify.modes import Inputs
@@ -54,6 +54,9 @@ class Evidence:
             if guess and actual.shape == expected.shape == guess[name].shape:
                 known = np.isfinite(guess[name])
                 allowed = np.where(known, self._slack(name, guess[name], loose=True), 1)
+                # A small fault may be a rounding, which falls the other way now and then.
+                change = _peak(guess[name] - expected)
+                allowed += np.where(change < _peak(expected) / 64, 3 * change, 0)
                 actual, expected = np.where(known, actual, 0), np.where(known, guess[name], 0)
             found.append(measure(name, actual, expected, allowed))
         return found
@@ -68,10 +71,17 @@ class Evidence:
 
     def forgiving_drift(self) -> "Evidence":
         """The same with the worst-case bound on long sums, if that is all it takes to pass."""
-        if self.mode == "inference" or not self.wrong or modes.count_of(self.inputs["x"].shape) <= 256:
+        if (
+            self.mode == "inference"
+            or not self.wrong
+            or modes.count_of(self.inputs["x"].shape) <= tolerance.LONG
+        ):
             return self
         forgiving = replace(self, drift=True)
         return self if forgiving.wrong else forgiving
+
+    def about(self, name: str) -> "Evidence":
+        return replace(self, outputs={name: self.outputs[name]})
 
     def wrong_part(self) -> "Evidence":
         return replace(self, only_wrong=True)
@@ -93,6 +103,7 @@ class Evidence:
                 close = np.abs(actual - guess[name]) <= self._slack(name, guess[name], loose)
                 overflows = ~np.isfinite(guess[name].astype(self.outputs[name].dtype))
                 close = np.where(overflows, ~np.isfinite(actual), close)
+                close |= traits.is_poison(self.outputs[name])  # never written: another fault's doing
                 if not (close[difference.mask] if self.only_wrong else close).all():
                     return False
         return True
@@ -117,15 +128,15 @@ class Evidence:
 
     def _slack(self, name: str, guess: Array, loose: bool) -> Array:
         """The tolerance, grown with the wrong values, plus a small share of what the fault changes."""
-        expected = self.expected[name]
-        axes = (0, *range(2, expected.ndim)) if expected.ndim > 1 else ()
-
-        def peak(a: Array) -> Array:
-            return np.abs(np.where(np.isfinite(a), a, 0)).max(axis=axes, keepdims=True, initial=0)
-
         with np.errstate(all="ignore"):
-            change = peak(guess - expected)
+            change = _peak(guess - self.expected[name])
             stored = 4 * tolerance.roundoff(self.inputs["x"].dtype)
             if loose:
                 return 4 * self.allowed[name] + (0.05 + stored) * change
             return self.allowed[name] + (1e-3 + stored) * change
+
+
+def _peak(a: Array) -> Array:
+    """The largest finite magnitude in each channel."""
+    axes = (0, *range(2, a.ndim)) if a.ndim > 1 else ()
+    return np.abs(np.where(np.isfinite(a), a, 0)).max(axis=axes, keepdims=True, initial=0)

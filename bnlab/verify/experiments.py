@@ -1,5 +1,6 @@
 """Changes one input at a time, to learn about a fault that matches no formula."""
 
+import bisect
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,13 +9,38 @@ import numpy as np
 from bnlab.verify.cases import Case
 from bnlab.verify.difference import Array, by_channel
 from bnlab.verify.evidence import Evidence
-from bnlab.verify.lab import Lab
+from bnlab.verify.lab import SMALL, Lab
 from bnlab.verify.modes import MODES, TENSORS
 
 _NEUTRAL = {"scale": 1, "bias": 0, "mean": 0, "var": 1, "inv_std": 1, "running_mean": 0, "running_var": 0}
 
 
-def dependence(lab: Lab, case: Case, base: Evidence) -> str | None:
+def explain(lab: Lab, case: Case, base: Evidence) -> str | None:
+    return _reach(lab, case, base) or (_dependence(lab, case, base) if case.size <= SMALL else None)
+
+
+def _reach(lab: Lab, case: Case, base: Evidence) -> str | None:
+    """Sums that stop early: from some position on, values have no effect on the first."""
+    name, source = base.wrong[0].name, MODES[case.mode].inputs[0]
+    if case.mode == "inference" or (case.mode, name) == ("backward_eval", "dx") or case.count < 3:
+        return None
+    position = np.arange(case.count).reshape(case.shape[0], 1, *case.shape[2:])
+
+    def felt(start: int) -> bool:
+        changed = base.inputs[source] + (64 * (position >= start)).astype(base.inputs[source].dtype)
+        other = lab.attempt(case, {**base.inputs, source: changed}).evidence
+        return not other or not np.array_equal(*(_rows(e.outputs[name])[:, 0] for e in (base, other)))
+
+    if felt(case.count - 1) or not felt(1):
+        return None
+    reach = bisect.bisect_left(range(case.count), True, 1, key=lambda start: not felt(start))
+    return (
+        f"the sums cover only the first {reach} of the {case.count} values of a channel, at shape "
+        f"{case.shape}"
+    )
+
+
+def _dependence(lab: Lab, case: Case, base: Evidence) -> str | None:
     """An output that ignores an input, or that moves with another channel's."""
     wrong = base.wrong[0]
     mask: Any = _rows(wrong.mask).any(axis=1)
@@ -52,6 +78,9 @@ def innocent_values(lab: Lab, case: Case, base: Evidence) -> str | None:
             trial = lab.attempt(case, {**base.inputs, name: np.full_like(base.inputs[name], _NEUTRAL[name])})
             if trial.evidence and not trial.symptoms:
                 hiding.append(f"{name} is {_NEUTRAL[name]}")
+    if "eps" in base.inputs:
+        trial = lab.attempt(case, {**base.inputs, "eps": 1e-30})
+        hiding += ["eps is negligible"] if trial.evidence and not trial.symptoms else []
     return f"the error vanishes when {' or '.join(hiding)}" if hiding else None
 
 

@@ -5,6 +5,7 @@ Diagnosis looks for the change that reproduces someone's wrong results.
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class Formula:
 
     def __init__(self, mode: str, inputs: Inputs, convention: str, faults: Iterable[Fault]) -> None:
         self.mode, self.convention, self.faults = mode, convention, tuple(faults)
+        self.inputs = inputs
         self.shape: tuple[int, ...] = inputs["x"].shape
         self.N, self.C, self.n = self.shape[0], self.shape[1], count_of(self.shape)
         self.inner = self.n // max(self.N, 1)
@@ -44,7 +46,14 @@ class Formula:
         self.values = dict(self.given)
 
     def __getitem__(self, name: str) -> Any:
-        return self.values[name]
+        return self.values[name] if name in self.values else self.right[name]
+
+    @cached_property
+    def right(self) -> dict[str, Any]:
+        """Every value with no fault, which also serves a step that looks ahead."""
+        clean = Formula(self.mode, self.inputs, self.convention, ())
+        clean.outputs()
+        return clean.values
 
     def flat(self) -> Array:
         """Each element's offset in the tensor."""

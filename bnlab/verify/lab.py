@@ -98,9 +98,9 @@ class Lab:
 
 
 def _is_refusal(case: Case, error: BaseException) -> bool:
-    """One value has no variance, and old opsets are optional: an error is fair there, but not a crash."""
+    """An error is a fair answer to one value per channel, an old opset or an eps of 0. A crash is not."""
     one_value = case.count == 1 and case.mode in ("train", "backward", "running")
-    return (one_value or bool(case.opset)) and not isinstance(
+    return (one_value or bool(case.opset) or case.eps == 0) and not isinstance(
         error, KernelError | ArithmeticError | LookupError
     )
 

@@ -96,6 +96,8 @@ def _causes(evidence: Evidence) -> tuple[list[str], list[str]]:
             return [f"{d.name} has shape {d.shape}, not {d.expected_shape}"], []
     if matches := alternatives(evidence):
         return [fault.text for fault in matches[0]], [faults[0].text for faults in matches[1:]]
+    if lost := clues.lost_mean(evidence):
+        return [lost], []
     if evidence.mode in ("train", "running") and evidence.cancellation_explains():
         return [clues.CANCELLATION], []
     text, known = clues.describe([evidence])

@@ -32,6 +32,7 @@ def search(
     passes: Sequence[Evidence] = (),
     *,
     deep: bool = True,
+    pairs: bool = True,
 ) -> Match | None:
     """The best of the formulas that reproduce a seed. Of equals, the likelier one wins."""
     best: Match | None = None
@@ -42,7 +43,7 @@ def search(
         if deep and best and (left := [f for f in failures if not f.explained_by(best.faults)]):
             # One fault may hide behind another that explains most cases.
             yield left[0], ((*best.faults, fault) for fault in named(left[0].mode))
-        if deep and seeds[-1].size <= _PAIRS_UP_TO:
+        if deep and pairs and seeds[-1].size <= _PAIRS_UP_TO and len(passes) < len(failures):
             yield seeds[-1], _pairs(seeds[-1])
 
     for seed, candidates in stages():
@@ -86,8 +87,10 @@ def _singles(seed: Evidence, deep: bool) -> Iterator[Faults]:
     known, sized = named(seed.mode), loops.sized(seed.mode)
     if not seed.has_numbers:  # almost any slip can make NaN
         sized, deep = (), False
-    if seed.size > 1 << 14:  # each costs a pass over the data, so the likeliest at this size come first
-        known, sized = (*known[:12], *loops.cut_short(seed.mode), *known[12:]), ()
+    if (
+        seed.size > 2048 and sized
+    ):  # each costs a pass over the data, so the likeliest at this size come first
+        known, sized = (*known[:12], *loops.cut_short(seed.mode), *known[12:], *sized), ()
     yield from ((fault,) for fault in known)
     if deep:
         yield from _fitted(seed, slips.families(seed.mode)[:1], ())

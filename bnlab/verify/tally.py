@@ -14,7 +14,7 @@ from bnlab.verify.tolerance import roundoff
 
 _WARNINGS = {
     "empty batch": (
-        "an empty batch (N = 0) divides by zero: it should give zero sums and unchanged running statistics"
+        "an empty batch (N = 0) divides by zero: it should give no NaN, and unchanged running statistics"
     ),
     "one value per channel": "one value per channel gives a bad running variance, where a clear error is due",
     "eps": (
@@ -87,6 +87,8 @@ def _remarks(trial: Trial) -> Iterator[str]:
     case = trial.case
     if trial.refused and case.opset:
         yield f"it refuses opset {case.opset}{'' if case.spatial else ' with spatial=0'}"
+    elif trial.refused and case.eps == 0:
+        yield "it refuses an eps of 0"
     elif trial.refused:
         yield "it refuses one value per channel with an error, as PyTorch does"
     if trial.evidence is None or not case.size or case.absent:

@@ -10,6 +10,7 @@ from bnlab.verify.difference import Array
 from bnlab.verify.modes import CONVENTIONS, TENSORS, Inputs, count_of
 
 STEPS = 16  # roundings in one element's formula, with room for a fast reciprocal square root
+LONG = 256  # values in a sum
 STORES = 4  # roundings to a 16-bit type
 
 
@@ -127,7 +128,9 @@ class _Model:
         return mean, self._mean(np.square(self.x - mean))
 
     def _moment_errors(self, mean: Array, var: Array) -> tuple[Array, Array]:
-        d_mean = self.sum_error * self._mean(np.abs(self.x))
+        size = self._mean(np.abs(self.x))
+        # Far from zero, the bound for a long sum would excuse any result, so length buys only so much.
+        d_mean = np.minimum(self.sum_error * size, growth(LONG) * self.u * size + np.sqrt(var) / 64)
         d_var = self.sum_error * var + 2 * np.sqrt(var) * d_mean + d_mean**2
         return d_mean, d_var + self.one_pass * 3 * self.sum_error * (var + mean**2)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bnlab.verify.traits import poisoned
 from tests.verify import plain
 from tests.verify.plain import axes, col, count, inference, moments
 
@@ -108,6 +109,13 @@ def channel_tail(x, scale, bias, mean, var, eps):
 def unwritten_tail(x, scale, bias, mean, var, eps):
     y, whole = np.empty_like(x), x.size // 8 * 8
     y.reshape(-1)[:whole] = inference(x, scale, bias, mean, var, eps).reshape(-1)[:whole]
+    return y
+
+
+@planted("inference", "last size % 8 elements.*eps is outside")
+def formula_and_unwritten_tail(x, scale, bias, mean, var, eps):
+    y = eps_outside(x, scale, bias, mean, var, eps)
+    y.reshape(-1)[x.size // 8 * 8 :] = poisoned((x.size % 8,), x.dtype)
     return y
 
 

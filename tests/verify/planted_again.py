@@ -83,7 +83,7 @@ def skips_last_row(x, scale, bias, mean, var, eps):
     return y
 
 
-@planted("inference", r"H\*W > 300")
+@planted("inference", r"H\*W > 300", budget=3100)
 def plane_limit(x, scale, bias, mean, var, eps):
     y = inference(x, scale, bias, mean, var, eps)
     if np.prod(x.shape[2:]) > 300:

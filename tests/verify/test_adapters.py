@@ -138,7 +138,8 @@ def test_onnxruntimes_backend(mode, opset):
 def test_a_kernel_takes_its_dtype_and_names_from_its_signature(cuda_backend):
     source = """#include <cuda_fp16.h>
     __global__ void bn(int total, int channels, __half* out, const __half* in, const float* gamma,
-                       const float* beta, const float* running_mean, const float* running_var, float epsilon) {
+                       const float* beta, const float* running_mean, const float* running_var,
+                       float epsilon) {
         for (int i = threadIdx.x; i < total; i += blockDim.x) {
             int c = i % channels;
             float s = gamma[c] * rsqrtf(running_var[c] + epsilon);

@@ -1,5 +1,6 @@
 import ctypes
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,6 +88,8 @@ def test_what_the_published_tests_miss(cli):
     assert "the mean is not subtracted" in missed["marabou_linear_bn_linear"]
     assert "instance norm" in missed["daphne_train_forward"]
     assert "dx is not multiplied by scale" in missed["daphne_backward"]
+    page = (Path(__file__).parents[2] / "docs/check.md").read_text(encoding="utf-8")
+    assert all(f"`{name}` | {len(t.caught)} | {len(t.missed)} |" in page for name, t in tests.items())
     assert not tests["paddle_batch_1025"].caught
     assert cli("misses", "sofie_batchnorm2d").code == 1
 

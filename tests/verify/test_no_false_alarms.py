@@ -40,10 +40,19 @@ def test_a_peers_inference_passes(peer):
     assert report.ok, report.causes
 
 
+def test_a_true_alarm_on_onnxs_reference_evaluator():
+    assert bnlab.check(peers.operator("onnx-reference", opset=15), budget=128).ok
+    report = bnlab.check(peers.operator("onnx-reference", opset=13), budget=128)
+    if report.ok:
+        pytest.skip("this ONNX has mended it: update docs/check.md")
+    assert "blended" in report.causes[0]
+
+
 @pytest.mark.parametrize(
     ("convention", "flip", "unbiased"),
     [("pytorch", False, True), ("onnx", True, False), ("daphne", False, False)],
 )
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_running_convention_is_named(convention, flip, unbiased):
     def fn(x, mean, var, momentum):
         return plain.running(x, mean, var, 1 - momentum if flip else momentum, unbiased)

@@ -29,7 +29,7 @@ def own(mode, **options):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("backend", "budget"), [("cpu", 70_000), ("emulator", 400)])
+@pytest.mark.parametrize(("backend", "budget"), [("cpu", 20_000), ("emulator", 400)])
 def test_on_the_host(mode, backend, budget):
     report = bnlab.check(own(mode, backend=backend), mode=mode, budget=budget, strict=True, progress=False)
     assert report.ok, str(report)

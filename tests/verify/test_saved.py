@@ -38,6 +38,11 @@ def test_cancellation_is_named():
     assert "cancellation" in diagnose(arrays, mode="train").causes[0]
 
 
+def test_a_long_sum_far_from_zero_is_not_excused():
+    arrays = run("train", plain.train, Case("train", (1 << 16, 2), "offset"))  # NumPy adds rows one by one
+    assert "long sum" in diagnose(arrays, mode="train").causes[0]
+
+
 def test_arrays_that_fit_several_faults_say_so():
     ones = {name: np.ones(2, np.float32) for name in ("scale", "bias", "mean", "var")}
     x = np.array([[1, 2], [3, 5]], np.float32)

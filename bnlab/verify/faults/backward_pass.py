@@ -120,7 +120,7 @@ def gradients() -> Iterator[Fault]:
             "dbias": lambda v, f, part=part: f.batch_mean(f["dy"][part]) * f.inner,
         }
         for names in (["dscale", "dbias"], ["dscale"], ["dbias"]):
-            text = f"the sum for {' and '.join(names)} holds only the {which} sample: it is overwritten, not added to"
+            text = f"the sum for {' and '.join(names)} holds only the {which} sample: it is overwritten"
             yield Fault(text, {name: sums[name] for name in names})
     yield swap("dy", "x")
     for dtype in (FLOAT16, BFLOAT16, FLOAT32):

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from bnlab.dtypes import BFLOAT16, FLOAT16
 from bnlab.verify.difference import by_channel
-from bnlab.verify.faults.parts import fault, one, swap, zero
+from bnlab.verify.faults.parts import fault, one, rounded, swap, zero
 from bnlab.verify.formula import Fault, Formula
 
 
@@ -82,6 +83,11 @@ def statistics() -> Iterator[Fault]:
 
 
 def train() -> Iterator[Fault]:
+    for dtype in (FLOAT16, BFLOAT16):  # after both are computed, where the forward list casts each at once
+        yield Fault(
+            f"the statistics (mean and var) are cast to {dtype}, losing precision",
+            {"mean": rounded(dtype), "var": rounded(dtype), "var centre": lambda v, f: f.right["mean"]},
+        )
     yield Fault(
         "mean 0 and variance 1 are used (inference mode), not the batch's statistics",
         {"mean": zero, "var": one},

@@ -18,7 +18,7 @@ def rounded(dtype: DType) -> Change:
 
 
 def swap(a: str, b: str) -> Fault:
-    return Fault(f"{a} and {b} are swapped", {a: lambda v, f: f.given[b], b: lambda v, f: f.given[a]})
+    return Fault(f"{a} and {b} are swapped", {a: lambda v, f: f.right[b], b: lambda v, f: f.right[a]})
 
 
 def zero(v: Any, f: Formula) -> Any:

@@ -1,5 +1,6 @@
 """Wrong formulas made mechanically: every simple slip at every step, for faults that no list foresaw."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from bnlab.verify.faults.parts import fault, rounded
+from bnlab.verify.faults.parts import fault, rounded, swap
 from bnlab.verify.formula import Change, Fault
 
 _FORWARD = "eps scale bias mean var y x std inv_std centred x_hat scaled"
@@ -64,6 +65,9 @@ _SLIPS: dict[str, Change] = {
     "is rounded down to an integer (integer division?)": lambda v, f: np.floor(v),
     "is rounded to an integer": lambda v, f: np.round(v),
     **{f"is rounded to {dtype}, losing precision": rounded(dtype) for dtype in (FLOAT16, BFLOAT16, FLOAT32)},
+    "is truncated to bfloat16, losing precision": lambda v, f: (
+        np.float32(v).view(np.uint32) >> 16 << 16
+    ).view(FLOAT32),
     "is replaced by 1 where it is zero": lambda v, f: np.where(v == 0, 1, v),
     "is taken from channel 0 for every channel": lambda v, f: v[:, :1],
     "is taken from the last channel for every channel": lambda v, f: v[:, -1:],
@@ -86,6 +90,12 @@ _SIZES: dict[str, Callable[[Any], Any]] = {
     "n / (n - 1)": lambda f: f.n / (f.n - 1),
 }
 _QUANTITIES = ("scale", "bias", "mean", "var", "inv_std", "eps", "x", "dy", "running_mean", "running_var")
+
+
+_PER_CHANNEL = {
+    *("scale", "bias", "mean", "var", "inv_std", "sum(dy)", "sum(dy * x_hat)", "new_mean", "new_var"),
+    *("returned mean", "returned var", "returned inv_std"),
+}
 
 
 def words(step: str) -> str:
@@ -113,6 +123,7 @@ def slips(mode: str) -> tuple[Fault, ...]:
     ]
     for step in steps:
         found += [fault(f"{words(step)} {text}", step, change) for text, change in _mix_ups(step, steps)]
+    found += [swap(a, b) for a, b in itertools.combinations(steps, 2) if {a, b} <= _PER_CHANNEL]
     for step in steps:
         found += [fault(f"{words(step)} {text}", step, change) for text, change in _clamps(step)]
     return tuple(found)
