@@ -6,7 +6,7 @@ WORKERS ?= 2
 export ORT_DISABLE_TELEMETRY := 1
 
 # The newest CUDA that the NVIDIA driver supports (12 or 13), or empty with no driver.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[2-9]).*/\1/p' | sed 's/1[4-9]/13/' | head -1)
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[2-9]).*/\1/p' | sed 's/1[4-9]/13/' | head -1)
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),nvrtc)
 # The releases of PyPI's torch that are built for each, so that it shares its CUDA libraries with CuPy.
 TORCH_12 := 'torch>=2.8,<2.11'
