@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -107,7 +107,7 @@ class CuPy(NumPy):
 class Torch(NumPy):
     fields = ("shape", "stride()", "dtype", "device")
 
-    @property
+    @cached_property
     def _torch(self) -> Any:
         return require("torch", "A tensor")
 

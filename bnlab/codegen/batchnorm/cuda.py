@@ -30,6 +30,7 @@ THREADS = 256
 RESIDENT_THREADS = 512
 PACKS = 4  # of each tensor, that a thread has in flight while it sums
 APPLY_PACKS = 4
+BLOCKS = 1
 MAX_DEPTH = 64  # packs that a thread may sum in the working type before rounding shows
 SPLIT_DEPTH = 16
 SPLIT_BLOCKS = 4  # a multiprocessor, before a split's parts grow
@@ -109,7 +110,9 @@ class _Family:
         extra.update(channels=channels, inner=inner, count=self.count, parts=parts)
         team = named("finish_team", clamp(ceil_pow2(ceil_div(parts, 2)), 32, THREADS))
         geometry = (ceil_div(channels, THREADS // team),), (team, THREADS // team)
-        yield job.launch("finish.cu", "finish", ("x", *variant.per_channel), extra, geometry, threads=THREADS)
+        yield job.launch(
+            "finish.cu", "finish", ("x", *variant.per_channel), extra, geometry, threads=THREADS, blocks=1
+        )
         if variant.writes:
             yield self.apply(job.reading_masked_gradient() if variant.has("dresidual") else job, lines)
 
@@ -158,6 +161,7 @@ class _Family:
             V=self.lanes,
             U=APPLY_PACKS if stage == "apply" else PACKS if len(variant.summed) < 3 else PACKS // 2,
             ragged=self.ragged,
+            blocks=BLOCKS,
             resident=stage == "resident",
             threads=RESIDENT_THREADS if stage == "resident" else THREADS,
         )

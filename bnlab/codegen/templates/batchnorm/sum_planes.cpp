@@ -44,7 +44,13 @@
       Real pivot[BATCH];
       Sums<V> run[BATCH];
       for (int k = 0; k < n; ++k) {
-        pivot[k] = {{ "lane_sum(load(x + plane + k * inner + smaller(p, inner - L))) / L" if job.forward else "widen(mean[first + k])" }};
+{% if job.forward %}
+        V sample = {};  // wide enough that one outlier can't pull the pivot far from the run's mean
+        for (int u = 0; u < 4; ++u) sample += load(x + plane + k * inner + smaller(p + u * L, inner - L));
+        pivot[k] = lane_sum(sample) / (4 * L);
+{% else %}
+        pivot[k] = widen(mean[first + k]);
+{% endif %}
         run[k] = Sums<V>{};
       }
       do {
