@@ -29,7 +29,7 @@ def _reach(lab: Lab, case: Case, base: Evidence) -> str | None:
     def felt(start: int) -> bool:
         changed = base.inputs[source] + (64 * (position >= start)).astype(base.inputs[source].dtype)
         other = lab.attempt(case, {**base.inputs, source: changed}).evidence
-        return not other or not np.array_equal(*(_rows(e.outputs[name])[:, 0] for e in (base, other)))
+        return not other or (_rows(base.outputs[name]) != _rows(other.outputs[name]))[:, 0].any()
 
     if felt(case.count - 1) or not felt(1):
         return None

@@ -9,8 +9,8 @@ from tests.verify.planted_cuda import CUDA_FAULTS
 
 FAULTS = planted.FAULTS | planted_again.FAULTS
 STATEFUL = ("noisy", "unwritten_tail", "caches_parameters", "gradients_accumulate")
-# A GPU hides these; the emulator's checks find them.
-EMULATOR_ONLY = ("no_bounds_check", "missing_barrier")
+# A GPU hides the first two, and its arithmetic wipes the mark off a NaN.
+EMULATOR_ONLY = ("no_bounds_check", "missing_barrier", "adds_to_its_output")
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -5,10 +5,11 @@ from functools import partial
 import pytest
 
 import bnlab
+from bnlab.errors import InputError
+from bnlab.functional import STRATEGIES
 from bnlab.verify.cases import DTYPES
 from bnlab.verify.modes import MODES
 
-STRATEGIES = ("resident", "split")
 SUMMING = [(mode, s) for mode in MODES if mode != "inference" for s in (None, *STRATEGIES)]
 
 
@@ -28,6 +29,31 @@ def own(mode, **options):
     }[mode]
 
 
+def check_strategy(mode, strategy, backend, **options):
+    """A strategy may refuse a size. The scheduler's own choice then runs, but that must be the exception."""
+    forced, refused = [], []
+
+    def fn(*arrays, **keywords):
+        try:
+            result = own(mode, backend=backend, strategy=strategy)(*arrays, **keywords)
+        except InputError as error:
+            if "Strategy" not in str(error):
+                raise
+            refused.append(arrays[0].shape)
+            return own(mode, backend=backend)(*arrays, **keywords)
+        forced.append(arrays[0].shape)
+        return result
+
+    report = bnlab.check(fn, mode=mode, strict=True, progress=False, **options)
+    assert report.ok, str(report)
+    assert len(forced) > len(refused)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_strategy_on_the_emulator(strategy):
+    check_strategy("train", strategy, "emulator", budget=200)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("backend", "budget"), [("cpu", 20_000), ("emulator", 400)])
 def test_on_the_host(mode, backend, budget):
@@ -40,11 +66,8 @@ def test_on_the_host(mode, backend, budget):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("mode", "strategy"), [("inference", None), *SUMMING])
 def test_on_the_gpu(mode, strategy, dtype, layout):
-    fn = own(mode, backend="cuda", **({"strategy": strategy} if strategy else {}))
     budget = None if dtype == "float32" and not strategy else 140_000
-    options = {"dtypes": dtype, "layouts": layout, "budget": budget, "strict": True}
-    report = bnlab.check(fn, mode=mode, arrays="cupy", progress=False, **options)
-    assert report.ok, str(report)
+    check_strategy(mode, strategy, "cuda", arrays="cupy", dtypes=dtype, layouts=layout, budget=budget)
 
 
 @pytest.mark.gpu
