@@ -79,7 +79,9 @@ def _run(targets: list[str], live: dict[str, Any], saved: dict[str, Any], common
         raise InputError("Give one thing to check, or several files of saved arrays.")
     _refuse(saved, "code, which is run on the suite's own cases")
     thing, options = load_target(targets[0])
-    return check(thing, progress=sys.stderr.isatty(), **common, **(options | live))
+    report = check(thing, progress=sys.stderr.isatty(), **common, **(options | live))
+    report.target = targets[0]
+    return report
 
 
 def _refuse(options: dict[str, Any], kind: str) -> None:

@@ -46,6 +46,7 @@ class CheckReport(Report):
     notes: list[str] = field(default_factory=list)
     convention: str | None = None
     arguments: str = field(default="", repr=False)  # the options that a reproduction must repeat
+    target: str | None = field(default=None, repr=False)  # as the command line named it
 
     @property
     def ok(self) -> bool:
@@ -132,9 +133,14 @@ class CheckReport(Report):
 
     def _snippet(self, case: Case) -> Code:
         names = ", ".join(MODES[self.mode].inputs + ((k,) if (k := MODES[self.mode].keyword) else ()))
+        imports, load = "", ""
+        if self.target:
+            imports, load = (
+                "from bnlab.cli.targets import load_target\n",
+                f"fn, _ = load_target({self.target!r})\n",
+            )
         return Code(
-            "import bnlab\n"
-            "from bnlab.verify.cases import Case\n\n"
+            f"import bnlab\n{imports}from bnlab.verify.cases import Case\n\n{load}"
             f"case = {case!r}\n"
             f"{names} = case.inputs().values()  # the answer: case.expected()\n"
             f"report = bnlab.check(fn, cases=[case]{self.arguments})\n"

@@ -44,6 +44,8 @@ def test_a_faulty_file_exits_with_1_and_its_prints_stay_out_of_the_json(cli, tmp
     result = cli("check", f"{path}:bn", "--json", "--rank", "2,4", *SMALL)
     assert result.code == 1
     assert "eps is 1e-3" in json.loads(result.out)["causes"][0]
+    with pytest.raises(AssertionError, match="eps"):
+        exec(json.loads(result.out)["snippet"], {})
 
 
 @pytest.mark.parametrize(
