@@ -9,7 +9,7 @@ dependencies:
   - cxx-compiler
   - make
   - cffi
-  - cuda-core
+  - cuda-bindings
   - cupy>=14
   - huggingface_hub
   - ipywidgets
@@ -26,3 +26,5 @@ dependencies:
   - pip
   - pip:
       - -e .[dev]
+      # conda-forge's 0.6 needs a driver even to compile, and 1.3 needs newer cuda-bindings than it has.
+      - cuda-core>=1,<1.3
