@@ -33,7 +33,7 @@ AHEAD = 2048  # bytes to prefetch, along a long plane
 TASK_BYTES = 96 * 1024  # less work than this is not worth another thread
 MAX_TASKS = 256
 MAX_SPLITS = 32
-GROUP_BYTES = 192 * 1024  # of channels, that stay in a core's own cache
+GROUP_BYTES = 128 * 1024  # of channels, that stay in a core's own cache
 RESIDENT_BYTES = 4 * 1024 * 1024  # of one channel, that stay in the shared cache
 STRIP = 1024  # columns whose running sums stay in the first-level cache
 

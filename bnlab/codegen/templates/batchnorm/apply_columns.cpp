@@ -3,6 +3,9 @@
 // table runs a vector past that, so a vector never has to wrap round.
 {{ vectors.signature() }}
   {{ vectors.may_stream() }}
+{% if job.needs_sums %}
+  if (past_cache) task = tasks - 1 - task;  // the end is what the sums left in the cache
+{% endif %}
   {{ vectors.writers() | trim | indent(2) }}
   const auto line_at = [=](long long j) { return {{ vectors.line("load(%s + j)") }}; };
 

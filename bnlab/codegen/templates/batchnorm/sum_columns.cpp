@@ -2,8 +2,8 @@
 {% import "batchnorm/vectors.j2" as vectors with context %}
 // The tensor is `outer` rows of `width` values. A task sums one of `splits` parts of a strip of columns.
 {{ vectors.signature() }}
-  constexpr int STRIP = {{ strip }}, ROWS = 8;  // rows read side by side
-  constexpr int RUN = 32 * ROWS;  // rows summed in Real before the sums move to double
+  constexpr int STRIP = {{ strip }}, ROWS = 4;  // rows read side by side: more would fight over cache sets
+  constexpr int RUN = 256;  // rows summed in Real before the sums move to double
   const long long width = channels * inner, strips = ceil_div(width, STRIP), split = task / strips;
   const long long left = task % strips * STRIP, size = smaller(width - left, STRIP), vectors = ceil_div(size, L);
   const long long share = ceil_div(outer, splits), end = smaller((split + 1) * share, outer);
@@ -29,7 +29,7 @@
     Sums<V> run[STRIP / L];
     for (long long v = 0; v < vectors; ++v) run[v] = Sums<V>{}, pivot[v] = {{ "V{}" if job.forward else "load(origin + v * L)" }};
 {% if job.forward %}
-    const long long sampled = smaller(to - from, ROWS);
+    const long long sampled = smaller(to - from, 8);
     for (long long row = from; row < from + sampled; ++row)
       for (long long v = 0; v < vectors; ++v) pivot[v] += careful(x, row * width + left + v * L) * (Real(1) / sampled);
 {% endif %}
