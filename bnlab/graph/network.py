@@ -12,12 +12,12 @@ from bnlab.errors import InputError, ModelError
 from bnlab.graph import transfer
 from bnlab.graph.constants import OPERATORS, evaluate
 from bnlab.graph.load import Source, inline_functions, load, opset_of
+from bnlab.graph.moves import COPYING, MAX_ELEMENTS
 from bnlab.graph.nodes import dims_of, title
 from bnlab.graph.zonotope import Zonotope
 
 MAX_TERMS = 2**23  # float64 numbers in one tensor's terms: 64 MiB
 MAX_WORK = 2**32  # inputs times activations, for an exact result
-MAX_INPUT = 2**26  # elements
 
 
 class Network:
@@ -34,12 +34,14 @@ class Network:
         self.nodes.reverse()
         known = transfer.SUPPORTED | OPERATORS.keys()
         unknown = [
-            n for n in self.nodes if n.domain or n.op_type not in known or needed.intersection(n.outputs[1:])
+            n
+            for n in self.nodes
+            if n.domain or n.op_type not in known or needed.intersection(n.outputs[len(_results(n)) :])
         ]
         if unknown:
             listed = ", ".join({node.op_type: title(node) for node in unknown}.values())
             raise ModelError(
-                f"bnlab can't bound {listed}. It handles affine operators and monotone activations, in "
+                f"bnlab can't bound {listed}. It handles the operators that docs/models.md lists, in "
                 "inference mode: cut the model before these nodes, with onnx.utils.extract_model."
             )
         self.nonlinear = [node for node in self.nodes if node.op_type in transfer.NONLINEAR]
@@ -61,8 +63,10 @@ class Network:
                 "settle. Give the input's full shape."
             )
         shape = tuple(size or 0 for size in sizes)
-        if not 0 < math.prod(shape) <= MAX_INPUT:
-            raise InputError(f"Input {value.name!r} has the shape {shape}. Use 1 to {MAX_INPUT:,} elements.")
+        if not 0 < math.prod(shape) <= MAX_ELEMENTS:
+            raise InputError(
+                f"Input {value.name!r} has the shape {shape}. Use 1 to {MAX_ELEMENTS:,} elements."
+            )
         return shape
 
     def run(self, inputs: list[Zonotope], refine: bool = False) -> list[Zonotope]:
@@ -83,7 +87,8 @@ class Network:
             keep(value, x)
         readers = Counter([*self.graph.outputs, *(value for node in self.nodes for value in node.inputs)])
         for node in self.nodes:
-            keep(node.outputs[0], self._step(node, [_read(values, value) for value in node.inputs]))
+            for index, result in enumerate(_results(node)):
+                keep(result, self._step(node, [_read(values, value) for value in node.inputs], index))
             readers.subtract(node.inputs)
             for spent in node.inputs:
                 if spent is not None and not readers[spent]:
@@ -104,9 +109,9 @@ class Network:
             mixes = node.op_type in transfer.MIXING
             if len(varying) > 1 or (mixes and varying[0] in correlated):
                 return False
-            copies = node.op_type == "Gather" or self.sizes[node.outputs[0]] > self.sizes[varying[0]]
+            copies = node.op_type in COPYING or self.sizes[node.outputs[0]] > self.sizes[varying[0]]
             if mixes or copies or varying[0] in correlated:
-                correlated.add(node.outputs[0])
+                correlated.update(node.outputs)
         return not self.nonlinear
 
     def columns(self, boxes: list[Zonotope]) -> Iterator[tuple[list[Zonotope], int]]:
@@ -131,7 +136,7 @@ class Network:
                 inputs[index] = Zonotope.box(box.centre, radius).with_terms(0)
                 yield self.run(inputs), chosen.size
 
-    def _step(self, node: ir.Node, inputs: list[Any]) -> Any:
+    def _step(self, node: ir.Node, inputs: list[Any], output: int) -> Any:
         varies = any(isinstance(x, Zonotope) for x in inputs)
         if not varies and node.op_type in OPERATORS:
             return evaluate(node, inputs)
@@ -141,7 +146,7 @@ class Network:
             if node.op_type not in transfer.SUPPORTED:
                 raise ValueError("it is supported only on constants")
             with np.errstate(all="ignore"):
-                result = transfer.apply(node, inputs, self.opset)
+                result = transfer.apply(node, inputs, self.opset, output)
         except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
             raise ModelError(f"bnlab can't bound {title(node)}: {error}.") from error
         if not isinstance(result, Zonotope):
@@ -152,6 +157,11 @@ class Network:
                 "parameters with bnlab.audit."
             )
         return result if varies else result.centre
+
+
+def _results(node: ir.Node) -> Sequence[ir.Value]:
+    """The outputs that can be bounded."""
+    return node.outputs if node.op_type == "Split" else node.outputs[:1]
 
 
 def _read(values: dict[ir.Value, Any], value: ir.Value | None) -> Any:

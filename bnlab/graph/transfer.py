@@ -9,41 +9,41 @@ import numpy as np
 import onnx_ir as ir
 
 from bnlab.graph import batchnorm, windows
-from bnlab.graph.constants import MOVES, Array, evaluate
+from bnlab.graph.constants import Array, evaluate
+from bnlab.graph.moves import MOVES, move
 from bnlab.graph.nodes import attributes
-from bnlab.graph.zonotope import Zonotope, between
-
-Operand = Zonotope | Array
+from bnlab.graph.zonotope import Operand, Zonotope, between, lift
 
 
-def apply(node: ir.Node, inputs: list[Any], opset: int) -> Operand:
+def apply(node: ir.Node, inputs: list[Any], opset: int, output: int) -> Operand:
     """Raises ValueError, with the reason, for a use of an operator that has no bound here."""
     op, attrs = node.op_type, attributes(node)
     if op == "Shape":
         return evaluate(node, [inputs[0].centre])
     if op in MOVES:
-        return _move(node, inputs)
+        return move(node, inputs, output)
     if op == "BatchNormalization":
         return _batch_norm(batchnorm.parse(node, opset), *inputs)
+    if op == "PRelu" and opset < 7 and np.ndim(slope := _fixed(inputs[1])) == 1:  # one slope a channel
+        inputs = [inputs[0], slope.reshape(-1, *(1,) * (len(inputs[0].shape) - 2))]
     if op in _ELEMENTWISE:
         function, kinks = _ELEMENTWISE[op](*(p if p is None else _fixed(p) for p in inputs[1:]), **attrs)
-        return _lift(inputs[0]).through(function, kinks)
+        return lift(inputs[0]).through(function, kinks)
     if op in ("Softmax", "LogSoftmax"):
-        low, high = _log_softmax(_lift(inputs[0]), attrs.get("axis", -1 if opset > 12 else 1), opset < 13)
+        low, high = _log_softmax(lift(inputs[0]), attrs.get("axis", -1 if opset > 12 else 1), opset < 13)
         return between(np.exp(low), np.exp(high)) if op == "Softmax" else between(low, high)
-    if op == "MaxPool":
-        return between(*(windows.max_pool(limit, attrs) for limit in _lift(inputs[0]).limits()))
+    if op in _RISING:
+        sides = zip(*(lift(x).limits() for x in inputs), strict=True)
+        return between(*(_RISING[op](*side, **attrs) for side in sides))
+    if op == "Div" and not isinstance(inputs[1], Zonotope) and inputs[1].dtype.kind in "iu":
+        raise ValueError("integer division is not affine")
     if op == "Dropout" and opset < 7 and not attrs.get("is_test"):
         raise ValueError("it is in training mode")
     if attrs.pop("broadcast", 0) and "axis" in attrs:  # up to opset 6, b is aligned at `axis`
-        a, b = (_lift(x) for x in inputs)
+        a, b = (lift(x) for x in inputs)
         ones = (1,) * (len(a.shape) - attrs.pop("axis") % len(a.shape) - len(b.shape))
         inputs = [a, b.map(lambda rows: rows.reshape(rows.shape + ones))]
     return _AFFINE[op](*inputs, **attrs)
-
-
-def _lift(x: Operand) -> Zonotope:
-    return x if isinstance(x, Zonotope) else Zonotope.box(x)
 
 
 def _fixed(x: Operand) -> Array:
@@ -52,35 +52,19 @@ def _fixed(x: Operand) -> Array:
     return x.astype(np.float64)
 
 
-def _move(node: ir.Node, inputs: list[Any]) -> Zonotope:
-    """Run the operator on element numbers, to learn where each element goes."""
-    count = len(inputs) if node.op_type == "Concat" else 1
-    if any(isinstance(x, Zonotope) for x in inputs[count:]):
-        raise ValueError("its indices depend on the input")
-    parts = [_lift(x) for x in inputs[:count]]
-    starts = np.cumsum([0, *(part.slack.size for part in parts)])
-    numbers = [
-        start + np.arange(p.slack.size).reshape(p.shape) for start, p in zip(starts, parts, strict=False)
-    ]
-    where = evaluate(node, [*numbers, *inputs[count:]])
-    depth = max(len(part.rows) for part in parts)
-    rows = np.concatenate([part.stacked(depth, 0).reshape(depth, -1) for part in parts], axis=1)
-    return Zonotope(rows[:, where], np.asarray(np.concatenate([part.slack.ravel() for part in parts])[where]))
-
-
 def _batch_norm(spec: batchnorm.Spec, x: Operand, *parameters: Operand) -> Zonotope:
     if spec.mode == "train":
         raise ValueError("it is in training mode; export the model in eval mode")
-    x, fixed = _lift(x), [_fixed(parameter) for parameter in parameters]
+    x, fixed = lift(x), [_fixed(parameter) for parameter in parameters]
     if not spec.per_element(x.shape, [parameter.shape for parameter in fixed]):
         fixed = [parameter.reshape(-1, *(1,) * (len(x.shape) - 2)) for parameter in fixed]
     scale, bias, mean, var = fixed
-    return (x + _lift(-mean)).scale(batchnorm.gain(scale, var, spec.eps)) + _lift(bias)
+    return (x + lift(-mean)).scale(batchnorm.gain(scale, var, spec.eps)) + lift(bias)
 
 
 def _weighted(x: Operand, weight: Operand, linear: Callable[[Array, Array], Array]) -> Zonotope:
     fixed = _fixed(weight)
-    return _lift(x).map(lambda rows: linear(rows, fixed), lambda rows: linear(rows, np.abs(fixed)))
+    return lift(x).map(lambda rows: linear(rows, fixed), lambda rows: linear(rows, np.abs(fixed)))
 
 
 def _matmul(a: Operand, b: Operand) -> Zonotope:
@@ -97,7 +81,7 @@ def _gemm(a: Any, b: Any, c: Any = None, alpha: float = 1, beta: float = 1, **fl
         return x.map(lambda rows: rows.swapaxes(1, 2)) if isinstance(x, Zonotope) else x.T
 
     y = _matmul(transposed(a) if flags.get("transA") else a, transposed(b) if flags.get("transB") else b)
-    return y.scale(alpha) if c is None else y.scale(alpha) + _lift(c).scale(beta)
+    return y.scale(alpha) if c is None else y.scale(alpha) + lift(c).scale(beta)
 
 
 def _as_batch(function: Callable[..., Array], rows: Array, *arguments: Any) -> Array:
@@ -107,13 +91,13 @@ def _as_batch(function: Callable[..., Array], rows: Array, *arguments: Any) -> A
 
 def _convolution(function: Callable[..., Array], x: Any, w: Any, b: Any = None, **attrs: Any) -> Zonotope:
     y = _weighted(x, w, lambda rows, weight: _as_batch(function, rows, weight, attrs))
-    return y if b is None else y + _lift(_fixed(b).reshape(-1, *(1,) * (len(y.shape) - 2)))
+    return y if b is None else y + lift(_fixed(b).reshape(-1, *(1,) * (len(y.shape) - 2)))
 
 
 def _reduce(
     function: Any, x: Operand, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Zonotope:
-    x = _lift(x)
+    x = lift(x)
     if axes is None or not len(axes):
         axes = () if noop_with_empty_axes else range(len(x.shape))
     shifted = tuple(1 + int(axis) % len(x.shape) for axis in axes)
@@ -154,38 +138,56 @@ def _clip(min: Any = None, max: Any = None) -> Any:
     return lambda x: np.minimum(np.maximum(x, low), high), (low, high)
 
 
-_AFFINE: dict[str, Callable[..., Operand]] = {
-    "Add": lambda a, b: _lift(a) + _lift(b),
-    "AveragePool": lambda x, **attrs: _lift(x).map(lambda rows: _as_batch(windows.average_pool, rows, attrs)),
+_AFFINE: dict[str, Callable[..., Any]] = {
+    "Add": lambda a, b: lift(a) + lift(b),
+    "AveragePool": lambda x, **attrs: lift(x).map(lambda rows: _as_batch(windows.average_pool, rows, attrs)),
     "Cast": _cast,
     "Conv": functools.partial(_convolution, windows.conv),
     "ConvTranspose": functools.partial(_convolution, windows.conv_transpose),
-    "Div": lambda a, b: _lift(a).scale(1 / _fixed(b)),
+    "Div": lambda a, b: lift(a).scale(1 / _fixed(b)),
     "Dropout": _dropout,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: _reduce(np.mean, x, range(2, len(x.shape))),
     "MatMul": _matmul,
-    "Mul": lambda a, b: b.scale(_fixed(a)) if isinstance(b, Zonotope) else _lift(a).scale(_fixed(b)),
-    "Neg": lambda x: _lift(x).scale(-1),
+    "Mean": lambda *parts: _AFFINE["Sum"](*parts).scale(1 / len(parts)),
+    "Mul": lambda a, b: b.scale(_fixed(a)) if isinstance(b, Zonotope) else lift(a).scale(_fixed(b)),
+    "Neg": lambda x: lift(x).scale(-1),
     "ReduceMean": functools.partial(_reduce, np.mean),
     "ReduceSum": functools.partial(_reduce, np.sum),
-    "Sub": lambda a, b: _lift(a) + _lift(b).scale(-1),
-    "Sum": lambda *parts: functools.reduce(Zonotope.__add__, map(_lift, parts)),
+    "Sub": lambda a, b: lift(a) + lift(b).scale(-1),
+    "Sum": lambda *parts: functools.reduce(Zonotope.__add__, map(lift, parts)),
 }
 # Each gives the function, and its kinks if it is straight between them.
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": lambda: (np.abs, (0,)),
+    "Asinh": lambda: (np.arcsinh, None),
+    "Atan": lambda: (np.arctan, None),
+    "Celu": lambda alpha=1.0: (lambda x: np.where(x < 0, alpha * np.expm1(x / alpha), x), None),
     "Clip": _clip,
     "Elu": lambda alpha=1.0: (lambda x: np.where(x < 0, alpha * np.expm1(x), x), None),
+    "Erf": lambda: (np.vectorize(math.erf, [np.float64]), None),
     "Exp": lambda: (np.exp, None),
     "HardSigmoid": lambda alpha=0.2, beta=0.5: (lambda x: np.clip(alpha * x + beta, 0, 1), None),
     "LeakyRelu": lambda alpha=0.01: (lambda x: np.where(x < 0, alpha * x, x), (0,)),
+    "Log": lambda: (np.log, None),
     "PRelu": lambda slope: (lambda x: np.where(x < 0, slope * x, x), (0,)),
     "Relu": lambda: (lambda x: np.maximum(x, 0), (0,)),
+    "Selu": lambda alpha=1.67326319217681884765625, gamma=1.05070102214813232421875: (
+        lambda x: gamma * np.where(x < 0, alpha * np.expm1(x), x),
+        None,
+    ),
     "Sigmoid": lambda: (lambda x: 1 / (1 + np.exp(-x)), None),
     "Softplus": lambda: (lambda x: np.logaddexp(0, x), None),
     "Softsign": lambda: (lambda x: x / (1 + np.abs(x)), None),
+    "Sqrt": lambda: (np.sqrt, None),
     "Tanh": lambda: (np.tanh, None),
+}
+# No output of these falls when an input rises.
+_RISING: dict[str, Callable[..., Any]] = {
+    "GlobalMaxPool": lambda x: x.max(axis=tuple(range(2, x.ndim)), keepdims=True),
+    "Max": lambda *parts: functools.reduce(np.maximum, parts),
+    "MaxPool": lambda x, **attrs: windows.max_pool(x, attrs),
+    "Min": lambda *parts: functools.reduce(np.minimum, parts),
 }
 MIXING = {
     "AveragePool",
@@ -197,5 +199,5 @@ MIXING = {
     "ReduceMean",
     "ReduceSum",
 }
-NONLINEAR = {*_ELEMENTWISE, "LogSoftmax", "MaxPool", "Softmax"}
+NONLINEAR = {*_ELEMENTWISE, *_RISING, "LogSoftmax", "Softmax"}
 SUPPORTED = {*_AFFINE, *NONLINEAR, *MOVES, "BatchNormalization", "Shape"}

@@ -21,11 +21,15 @@ def conv(x: Array, weight: Array, attrs: Attrs) -> Array:
 
 
 def conv_transpose(x: Array, weight: Array, attrs: Attrs) -> Array:
-    if "output_shape" in attrs or attrs.get("auto_pad", "").startswith("SAME"):
-        raise ValueError("output_shape and auto_pad are not supported; give explicit pads")
     groups, kernel, sizes = attrs.get("group", 1), weight.shape[2:], np.array(x.shape[2:])
     strides, dilations, spans, before, after = _geometry(kernel, attrs)
     full = (sizes - 1) * strides + spans + attrs.get("output_padding", 0)
+    if (auto := attrs.get("auto_pad", "")).startswith("SAME") or "output_shape" in attrs:
+        excess = full - attrs.get("output_shape", sizes * strides)[-len(sizes) :]
+        if (excess < 0).any():
+            raise ValueError("its output is larger than its kernel reaches; give explicit pads")
+        before = (excess + (auto != "SAME_UPPER")) // 2
+        after = excess - before
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).swapaxes(1, 2)
     y = np.zeros((len(x), groups * weight.shape[1], *full))
     rows = x.reshape(len(x), groups, len(weight) // groups, -1)

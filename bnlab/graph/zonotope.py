@@ -90,5 +90,15 @@ class Zonotope:
         )
 
 
+Operand = Zonotope | Array
+
+
+def lift(x: Operand) -> Zonotope:
+    return x if isinstance(x, Zonotope) else Zonotope.box(x)
+
+
 def between(low: Array, high: Array) -> Zonotope:
-    return Zonotope.box(low / 2 + high / 2, high / 2 - low / 2)
+    centre = low / 2 + high / 2
+    radius = np.maximum(high - centre, centre - low)
+    short = (centre - radius > low) | (centre + radius < high)  # rounding lost the end nearer to zero
+    return Zonotope.box(centre, np.where(short, np.nextafter(radius, np.inf), radius))

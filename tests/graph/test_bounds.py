@@ -29,6 +29,18 @@ AFFINE = {
         pads=[1, 0, 0, 2],
         output_padding=[1, 1],
     ),
+    "same transposed": lambda n: n.add(
+        "ConvTranspose", n.normal(4, 1, 3, 3), auto_pad="SAME_UPPER", strides=[2, 2]
+    ),
+    "sized transposed": lambda n: n.add(
+        "ConvTranspose", n.normal(4, 1, 3, 3), output_shape=[12, 10], strides=[2, 2]
+    ),
+    "pad": lambda n: n.add("Pad", np.array([0, 0, 1, -1, 0, 1, 0, 2]), 0.5).add("GlobalAveragePool"),
+    "reflect": lambda n: n.add("Pad", np.array([0, 0, 2, 0, 0, 0, 1, 1]), mode="reflect").add(
+        "MatMul", n.normal(6, 2)
+    ),
+    "split": lambda n: n.add("Split", axis=1, extra=["rest"]).add("Mean", "rest"),
+    "repeat": lambda n: n.add("Tile", np.array([1, 1, 2, 1])).add("Expand", np.array([2, 1, 1, 1])),
     "pool": lambda n: n.add(
         "AveragePool", kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0], ceil_mode=1
     ),
@@ -61,6 +73,11 @@ ACTIVATIONS = [
     "Softsign",
     "HardSigmoid",
     "Abs",
+    "Asinh",
+    "Atan",
+    "Celu",
+    "Erf",
+    "Selu",
 ]
 
 
@@ -104,6 +121,25 @@ def test_affine_networks_collapse_and_reach_their_bounds(name, monkeypatch):
     loose = bnlab.bounds(model, x - 0.5, x + 0.5, intervals=True)
     assert (loose[0] <= lower + 1e-12).all()
     assert (loose[1] >= upper - 1e-12).all()
+
+
+def test_largest_and_smallest_values():
+    net = Net((1, 1, 2)).add("Max", [[[1, -5]]]).add("Min", 9).add("GlobalMaxPool").add("Sqrt").add("Log")
+    np.testing.assert_allclose(bnlab.bounds(net.model(), -2, 16), [[[[0]]], [[[np.log(3)]]]], atol=1e-15)
+
+
+def test_a_wide_box_keeps_its_small_end():
+    assert bnlab.bounds(Net((1, 1)).add("Relu").model(), -1e30, 1)[1] >= 1
+
+
+def test_an_old_prelu_has_one_slope_a_channel():
+    model = Net((1, 2, 2), opset=6).add("PRelu", [1, 2]).model()
+    np.testing.assert_array_equal(bnlab.bounds(model, -1, 0)[0], [[[-1, -1], [-2, -2]]])
+
+
+def test_integer_division_is_refused():
+    with pytest.raises(ModelError, match="integer division"):
+        bnlab.bounds(Net((1, 1), np.int64).add("Div", 2).model(), 1, 3)
 
 
 def test_one_mixing_layer_is_exact_at_any_size():
