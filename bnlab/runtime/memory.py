@@ -39,7 +39,7 @@ class _Lease:
 def take(size: int) -> np.ndarray:
     """`size` uninitialised bytes that start on a cache line."""
     for serial, entry in reversed(_idle.copy().items()):
-        if entry[0].size == size + ALIGNMENT and _idle.pop(serial, None):
+        if entry[0].size == size + ALIGNMENT and _idle.pop(serial, None) is not None:
             return np.asarray(_Lease(*entry))
     block = np.empty(size + ALIGNMENT, np.uint8)
     skipped = -block.ctypes.data % ALIGNMENT
