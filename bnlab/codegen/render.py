@@ -47,7 +47,7 @@ def template(path: str, /, **context: Any) -> str:
 
 def function(path: str, name: str, /, *, headers: Iterable[str] = (), **context: Any) -> Function:
     """Render one kernel. The template sees `name`; scalar.h and the halves' headers are implied."""
-    text = template(path, name=name, **context)
+    text = re.sub(r"(?m)^ +#pragma", "#pragma", template(path, name=name, **context))
     halves = [header for c_name, header in _HALVES.items() if c_name in text]
     return Function(name, text, ("scalar.h", *halves, *headers))
 

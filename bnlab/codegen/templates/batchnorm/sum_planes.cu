@@ -46,7 +46,8 @@ walk.advance();
   const long long first_pack = split * depth * blockDim.x + threadIdx.x, pitch = channels * inner;
   const Walk start = {first_pack / span * pitch + c * inner, first_pack % span * V,
                       blockDim.x / span * pitch, blockDim.x % span * V, pitch, span * V, inner};
-  const int steps = active ? unsigned(larger(smaller(outer * span - first_pack, depth * blockDim.x), 0) + blockDim.x - 1) / blockDim.x : 0;
+  const unsigned left = active ? larger(smaller(outer * span - first_pack, depth * blockDim.x), 0) : 0;
+  const int steps = (left + blockDim.x - 1) / blockDim.x;
   {{ passes.fetch() | trim | indent(2) }}
 
   Sums<Real> run = {};
