@@ -7,9 +7,12 @@ from bnlab.runtime.emulator.source import includes
 _IMPLIED = re.compile(
     r"c?(math|stdint|stddef|stdio|float|limits|assert|string|stdlib)\.h|c(math|stdint|stddef|stdio|float|limits"
     r"|assert|string|stdlib)|(cuda|cuda_runtime|cuda_runtime_api|device_launch_parameters|vector_types)\.h"
+    r"|math_constants\.h"
 )
 _CONSTANTS = {
     "INFINITY": "__int_as_float(0x7f800000)",
+    "CUDART_INF_F": "__int_as_float(0x7f800000)",
+    "CUDART_NAN_F": "__int_as_float(0x7fffffff)",
     "NAN": "__int_as_float(0x7fffffff)",
     "FLT_MAX": "3.402823466e+38f",
     "FLT_MIN": "1.175494351e-38f",
@@ -36,6 +39,7 @@ def split(source: str) -> tuple[str, str]:
         if _IMPLIED.fullmatch(match[1]):
             source = source[: match.start()] + source[match.end() :]
     lines = [f"#define {name} {value}" for name, value in _CONSTANTS.items()]
+    lines += ["typedef unsigned int uint;"]
     for name, base in _INTEGERS.items():
         lines += [f"typedef signed {base} {name};", f"typedef unsigned {base} u{name};"]
 

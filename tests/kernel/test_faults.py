@@ -132,6 +132,13 @@ CLEAN = {
         "if (!t) { y[1 + blockIdx.x] = 3 + blockIdx.x; __threadfence();"
         "if (atomicAdd(y + 9, 1.0f) == 1) y[0] = y[1] + y[2]; }"
     ),
+    "last block, by a __device__ counter": (
+        "static __device__ unsigned done; if (!t) { y[1 + blockIdx.x] = 3 + blockIdx.x; __threadfence();"
+        "if (atomicInc(&done, 1) == 1) y[0] = y[1] + y[2]; }"
+    ),
+    "CUDA's own names": (
+        "uint k = umin(7u, umax(n, 9u)); if (!i) y[0] = fminf(__umul24(k, 1), CUDART_INF_F);"
+    ),
     "tables": (
         "static const float table[] = {7, 8}; float a[8]; a[t % 8] = table[t % 2]; if (!i) y[0] = a[n % 2];"
     ),

@@ -55,6 +55,8 @@ inline double min(float a, double b) { return min(double(a), b); }
 inline double min(double a, float b) { return min(a, double(b)); }
 inline double max(float a, double b) { return max(double(a), b); }
 inline double max(double a, float b) { return max(a, double(b)); }
+inline unsigned umin(unsigned a, unsigned b) { return min(a, b); }
+inline unsigned umax(unsigned a, unsigned b) { return max(a, b); }
 inline long long llabs(long long x) { return abs(x); }
 
 // Keeps the compiler from fusing an operation that CUDA promises to round by itself.
@@ -100,6 +102,7 @@ inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 inline int __float2int_rd(float x) { return __float2int_rz(floorf(x)); }
 inline int __float2int_ru(float x) { return __float2int_rz(ceilf(x)); }
 
+inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return u64(a) * b >> 32; }
 inline int __mulhi(int a, int b) { return (long long)a * b >> 32; }
 inline u64 __umul64hi(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }

@@ -107,6 +107,8 @@ void touch(const volatile void* address, size_t bytes, Access how) {
     bad_address("alignment", (char*)address, bytes, how, site_of(__builtin_return_address(0)));
   }
   if (bytes) observe(address, bytes, how, __builtin_return_address(0));
+  // A __device__ variable is not watched, but as a counter it does put blocks in order.
+  if (how >= ATOMIC && address >= image_low && address < image_high) block_used_atomic = true;
 }
 
 extern "C" {
