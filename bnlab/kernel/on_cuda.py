@@ -37,7 +37,7 @@ def build(source: str, name: str, arch: str) -> tuple[bytes, str, tuple[signatur
     report = f"bnlab::report<bnlab::Signature<decltype(&{name})>::type>"
     text = f'{native("signature.h")}{_REPORT}\n{prelude}\n#line 1 "{FILE}"\n{text}\n'
     try:
-        code = nvrtc.build(text, arch, names=(name, report))
+        code = nvrtc.build(text, arch, names=(name, report), libraries=("cudart", "cccl"))
     except CompileError as error:
         raise CompileError(explain(str(error), source)) from None
     codes = [int(digits) for digits in re.findall(rb"L[my](\d+)E", code.symbol_mapping[report])]

@@ -24,20 +24,27 @@ def version() -> str:
 
 
 @cache
-def headers() -> str | None:
-    """The folder of cuda_fp16.h, which NVRTC does not bring itself."""
-    return require("cuda.pathfinder", "Compiling CUDA", _PACKAGE).find_nvidia_header_directory("cudart")
+def headers(library: str = "cudart") -> str | None:
+    """NVRTC brings no headers. "cudart" has cuda_fp16.h; "cccl" has CUB and what cooperative groups need."""
+    return require("cuda.pathfinder", "Compiling CUDA", _PACKAGE).find_nvidia_header_directory(library)
 
 
 def build(
-    source: str, arch: str, output: str = "cubin", logs: Any = None, names: Any = (), **options: Any
+    source: str,
+    arch: str,
+    output: str = "cubin",
+    logs: Any = None,
+    names: Any = (),
+    libraries: tuple[str, ...] = ("cudart",),
+    **options: Any,
 ) -> Any:
     """A cuda.core ObjectCode, uncached. `options` are those of cuda.core.ProgramOptions."""
     version()
     core = require("cuda.core", "Compiling CUDA", _PACKAGE)
-    if headers() is None and "#include <cuda_" in source:
+    if headers("cudart") is None and "#include <cuda_" in source:
         raise BackendError("CUDA's headers were not found. Install them: pip install 'cuda-toolkit[cudart]'")
-    settings = core.ProgramOptions(arch=arch, std="c++17", include_path=headers(), **options)
+    folders = [folder for folder in map(headers, libraries) if folder]
+    settings = core.ProgramOptions(arch=arch, std="c++17", include_path=folders or None, **options)
     try:
         return core.Program(source, "c++", settings).compile(output, name_expressions=names, logs=logs)
     except Exception as error:  # cuda.core's error classes are private

@@ -6,7 +6,8 @@ import pytest
 
 import bnlab
 from bnlab.errors import BackendError, InputError, KernelError
-from bnlab.runtime import arrays
+from bnlab.kernel import on_cuda
+from bnlab.runtime import arrays, nvrtc
 
 SOURCE = """
 typedef float real;
@@ -37,10 +38,9 @@ def test_parameters_come_from_the_compiler():
 
 def test_nvrtc_sees_the_same_signature():
     pytest.importorskip("cuda.core", reason="needs NVRTC")
-    from bnlab.kernel.on_cuda import build
 
     for name in "mine::scale", "values":
-        cubin, symbol, parameters = build(SOURCE, name, "sm_75")
+        cubin, symbol, parameters = on_cuda.build(SOURCE, name, "sm_75")
         assert symbol.encode() in cubin
         assert parameters == bnlab.Kernel(SOURCE, name).compile("emulator")
 
@@ -152,3 +152,11 @@ def test_threads_and_forked_children():
     child.join(60)
     assert child.exitcode == 0
     assert scaled(6) == 6
+
+
+def test_a_gpu_kernel_finds_the_headers_of_libcudacxx():
+    pytest.importorskip("cuda.core", reason="needs NVRTC")
+    if not nvrtc.headers("cccl"):
+        pytest.skip("cuda-toolkit[cccl] is not installed")
+    source = "#include <cuda/std/cstdint>\n__global__ void k(cuda::std::int32_t* y) { *y = 1; }"
+    assert on_cuda.build(source, "k", "sm_90")[1] == "_Z1kPi"

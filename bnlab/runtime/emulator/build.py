@@ -74,5 +74,8 @@ def explain(log: str, source: str) -> str:
         found[f"{FILE}:{line}: error: {message}\n  line {line} | {lines[line - 1].strip()}"] = None
     if elsewhere and not found:
         found[elsewhere[0]] = None
-        found['Check the name: it needs its namespace and template arguments, as in "ns::k<float>".'] = None
+        remedy = 'Check the name: it needs its namespace and template arguments, as in "ns::k<float>".'
+        if "cannot open source file" in elsewhere[0]:
+            remedy = "One of CUDA's headers needs it. Install it: pip install 'cuda-toolkit[cccl]'"
+        found[remedy] = None
     return "The kernel does not compile:\n" + ("\n".join(list(found)[:4]) or log)
