@@ -114,6 +114,14 @@ class Model(Displayable):
     def __repr__(self) -> str:
         return f"<bnlab model {self.input_names} -> {self.output_names}, backend={self.backend!r}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled code stays behind: a copy finds it in the cache."""
+        source = self._graph.to_proto()
+        return {"source": source, "backend": self.backend, "fuse": self.fuse, "poison": self._poison}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Model.__init__(self, **state)
+
     def _describe(self, shapes: Sequence[tuple[int, ...]] | None) -> str:
         declared = self._signature.inputs
         spelt = map(text, shapes) if shapes else (self._signature.spell(each.shape) for each in declared)

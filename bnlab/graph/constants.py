@@ -108,6 +108,7 @@ OPERATORS: dict[str, Callable[..., Any]] = MOVES | {
     "ConstantOfShape": _constant_of_shape,
     "Div": _elementwise(_divide),
     "Expand": _expand,
+    "Mod": lambda a, b, fmod=0: _elementwise(np.fmod if fmod else np.mod)(a, b),
     "Mul": _elementwise(np.multiply),
     "Neg": _elementwise(np.negative),
     "Pow": _elementwise(np.power),

@@ -51,7 +51,7 @@ class Graph:
     def __init__(self, source: Source) -> None:
         model = load(source)
         inline_functions(model)
-        self._graph, self._opset = model.graph, opset_of(model)
+        self._model, self._graph, self._opset = model, model.graph, opset_of(model)
         if self._opset < FIRST_OPSET:
             raise ModelError(
                 f"The model uses opset {self._opset}, and bnlab compiles opsets from {FIRST_OPSET} on. "
@@ -60,6 +60,10 @@ class Graph:
         self.signature: Signature = signature_of(model.graph)
         self.output_names = tuple(value.name or "" for value in model.graph.outputs)
         self._require_support()
+
+    def to_proto(self) -> Source:
+        """The model as it was loaded, with its weights inside."""
+        return ir.serde.serialize_model(self._model)
 
     def trace(self, inputs: Sequence[Tensor] | None = None) -> Traced:
         """Trace for these inputs, or for all that the model declares, which may raise Undecided."""

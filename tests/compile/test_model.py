@@ -1,5 +1,6 @@
 """Calling a model, its plan and source, and its errors."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -223,3 +224,27 @@ def test_inputs_with_unnamed_sizes_still_fuse(backend):
     )
     assert_close(model(*given), exact(proto, *given))
     assert [step.operators[-1] for step in model.plan] == ["Add", "ReduceMean", "Add"]
+
+
+def test_a_model_survives_pickling(rng):
+    model, x = bnlab.compile(mlp(4, 8, 2), fuse=False), rng.standard_normal((5, 4), np.float32)
+    y = model(x)
+    copy = pickle.loads(pickle.dumps(model))
+    assert np.array_equal(copy(x), y)
+    assert len(copy.plan) == len(model.plan)
+
+
+def test_max_and_min_keep_nan(backend):
+    g = Builder()
+    x, bound = g.input(["n", 3]), g.input([3])
+    proto = g.model(g("Min", g("Max", g.bn(x, 3), np.float32(0)), bound))
+    given = g.random(5, 3), np.float32([0.1, np.nan, 9])
+    given[0][2, 0] = np.nan
+    model = bnlab.compile(proto, backend=backend)
+    np.testing.assert_allclose(model(*given), exact(proto, *given)[0], atol=1e-6)
+
+
+def test_mod_is_evaluated_ahead():
+    g = Builder()
+    axes = g("Mod", np.array([-3]), np.array([2]))
+    assert bnlab.compile(g.model(g("Unsqueeze", g.input([4]), axes)))(g.random(4)).shape == (4, 1)

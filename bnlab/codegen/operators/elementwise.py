@@ -35,6 +35,18 @@ def _on_sizes(sign: str, a: Size, b: Size) -> Size:
     return a + b if sign == "+" else product((a, b)) if sign == "*" else quotient(a, b)
 
 
+@operator("Max", "Min")
+def extreme(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
+    """What PyTorch's exporter writes for a clamp with one bound. NaN wins, as in NumPy."""
+    sign, in_numpy = (">", np.maximum) if t.node.op_type == "Max" else ("<", np.minimum)
+    for other in others:
+        if x.value is not None and other.value is not None:
+            x = known(in_numpy(numbers_of(x, "an input"), numbers_of(other, "an input")), one_type(x, other))
+        else:
+            x = t.map(f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}", in_numpy, x, other)
+    return x
+
+
 def _activate(t: Trace, x: Tensor, activation: Activation, in_numpy: Callable[..., np.ndarray]) -> Tensor:
     return t.map(activation.apply("{0}"), in_numpy, x, activation=activation)
 

@@ -31,3 +31,8 @@ def reduce_mean(
         return x
     shape = tuple(1 if i in over else size for i, size in enumerate(x.shape) if keepdims or i not in over)
     return t.add(Mean(t.node, (Operand.over(x, x.shape),), Tensor(shape, x.dtype), tuple(over)))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(t: Trace, x: Tensor) -> Tensor:
+    return reduce_mean(t, x, range(2, x.rank), noop_with_empty_axes=1)
