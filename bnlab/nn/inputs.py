@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 
 from bnlab.errors import InputError
@@ -56,10 +57,10 @@ def one_value_error(x: Tensor) -> LayerError:
 def dense(x: Tensor) -> Tensor:
     """x in the layout of PyTorch's result, which callers rely on when they `.view` it.
 
-    A contiguous or channels-last x is returned as it is.
+    A contiguous or channels-last x is returned as it is, and a slice of either keeps its order of axes.
     """
-    if x.is_contiguous() or (
-        x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
-    ):
+    if x.is_contiguous():
         return x
-    return x.contiguous()
+    if x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]):
+        return x
+    return x.contiguous(memory_format=suggest_memory_format(x))

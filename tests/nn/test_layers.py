@@ -225,3 +225,12 @@ def test_one_value_per_channel_is_fine_in_eval_mode():
     stock, ours = (layer.eval() for layer in twins(torch.nn.BatchNorm2d(3)))
     x = batch((1, 3, 1, 1))
     assert_same(step(ours, x), step(stock, x))
+
+
+@pytest.mark.parametrize("part", [(slice(None), slice(3)), (slice(None), slice(3), slice(1, None))])
+def test_a_slice_of_channels_last_stays_channels_last(part):
+    stock, ours = twins(torch.nn.BatchNorm2d(3))
+    x = batch((4, 6, 5, 6)).contiguous(memory_format=torch.channels_last)[part]
+    assert ours(x).stride() == stock(x).stride()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert compiled(x).stride() == stock(x).stride()
