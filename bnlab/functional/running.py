@@ -46,7 +46,7 @@ def update_running(
     weight, lost = running_factors(momentum, convention)
     if backend != "auto":
         backends.resolve(backend)
-    if not hasattr(count, "__index__") or count < 0:
+    if not hasattr(count, "__index__") or np.ndim(count) or count < 0:
         raise InputError(f"count must be the number of values in a channel, not {count!r}.")
     count = int(count)
     if count == lost == 1:

@@ -75,12 +75,12 @@ def _fail(status: int) -> None:
 @cache
 def _product() -> Any:
     def product(size: int, a: Any, b: Any, out: Any, m: int, k: int, n: int, *transposed: int) -> int:
-        flat = [
+        a, b, out = (
             np.frombuffer(_ffi.buffer(pointer, count * size), f"f{size}")
             for pointer, count in ((a, m * k), (b, k * n), (out, m * n))
-        ]
+        )
         with np.errstate(all="ignore"):
-            multiply(np.matmul, *flat, m, k, n, *transposed)  # type: ignore[call-arg]
+            multiply(np.matmul, a, b, out, m, k, n, *transposed)
         return 0
 
     def remember(_: Any, error: BaseException, __: Any) -> None:

@@ -48,7 +48,7 @@ class NumPy:
             return lambda: np.ndarray(shape, dtype, memory.take(size), 0, strides)
         if order == tuple(sorted(order)):
             return partial(np.empty, shape, dtype)
-        return partial(np.ndarray, shape, dtype, None, 0, strides)
+        return lambda: np.ndarray(shape, dtype, None, 0, strides)
 
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
@@ -70,7 +70,7 @@ class NumPy:
 @dataclass(frozen=True)
 class CuPy(NumPy):
     fields = (*NumPy.fields, "data.device_id")
-    address = staticmethod(attrgetter("data.ptr"))
+    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
         cupy = require("cupy", "A GPU array")
@@ -127,7 +127,7 @@ class Torch(NumPy):
         return tuple(step * array.element_size() for step in array.stride())
 
     @property
-    def address(self) -> Callable[[Any], int]:  # type: ignore[override]
+    def address(self) -> Callable[[Any], int]:
         return self._torch.Tensor.data_ptr
 
     def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:

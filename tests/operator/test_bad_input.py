@@ -72,6 +72,7 @@ BAD = {
         ({"momentum": None}, "momentum"),
         ({"momentum": float("nan")}, "momentum"),
         ({"count": -1}, "count"),
+        ({"count": np.array([4, 4])}, "count"),
         ({"var": np.ones(4)}, "one shape"),
         ({"running_mean": np.ones(3, np.int64)}, "running_mean"),
     ],
