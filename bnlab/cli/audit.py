@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from bnlab.cli import JsonOption, finish
+from bnlab.errors import InputError
 from bnlab.graph.outline import check_file
 
 
@@ -16,10 +17,14 @@ def command(
         ),
     ] = None,
     backend: Annotated[str, typer.Option(help="What runs the kernels: cpu, emulator or cuda.")] = "auto",
-    plot: Annotated[Path | None, typer.Option(help="Save a picture of the layers to this PNG file.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Save a picture of the layers to this PNG, SVG or PDF file.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Look for BatchNorm faults in an ONNX model. With inputs, check each node on its real activations."""
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"Can't save a picture as '{plot}'. Name a .png, .svg or .pdf file.")
     check_file(model)  # before the slow imports
     from bnlab.cli.inputs import read_inputs
     from bnlab.graph.load import load

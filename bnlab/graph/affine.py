@@ -97,6 +97,8 @@ def collapse(source: Source, shape: Sequence[int] = ()) -> Affine:
     `shape` settles the input's dynamic sizes; a dynamic batch is 1 without it. Several inputs, or
     outputs, are laid end to end in the graph's order.
     """
+    if np.ndim(shape) != 1:
+        raise InputError(f"shape is {shape!r}. Give the input's sizes, such as (1, 3).")
     network = Network(source)
     if network.nonlinear:
         raise ModelError(

@@ -72,7 +72,7 @@ def check(
             optional_affine=optional_affine,
             seed=seed,
         )
-        entries = target.adjust(_without(entries, [skip] if isinstance(skip, str) else skip))
+        entries = target.adjust(_without(entries, [skip] if isinstance(skip, str) else skip or ()))
     else:
         entries, budget = [Entry("given", case) for case in cases], max(case.size for case in cases)
     for layout in {entry.case.layout for entry in entries}:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import ml_dtypes
@@ -61,8 +62,8 @@ def compare(
     Shapes must be equal: nothing is broadcast.
     """
     for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not 0 <= value < np.inf:
-            raise InputError(f"{name} is {value}. Give a finite tolerance of 0 or more.")
+        if value is not None and not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+            raise InputError(f"{name} is {value!r}. Give a finite tolerance of 0 or more.")
     outputs, causes, rules = [], [], {}
     for name, a, e in _pairs(_named(actual, "actual"), _named(expected, "expected")):
         if e.ndim > 1 and a.shape == e.shape:

@@ -251,6 +251,7 @@ def test_command(cli, tmp_path):
     for argument in (x, f"x={x}"):
         result = cli("audit", good, "--inputs", argument, "--json")
         assert (result.code, json.loads(result.out)["backend"]) == (0, "cpu")
+    assert cli("audit", bad, "--plot", tmp_path / "layers.xyz").code == 2
     result = cli("audit", bad, "-i", x, "--plot", picture := tmp_path / "layers.png")
     assert result.code == 1
     assert "negative" in result.out

@@ -5,6 +5,7 @@ import pytest
 
 import bnlab
 from bnlab.errors import BackendError, InputError
+from tests.graph.builders import Net
 
 torch = pytest.importorskip("torch", reason="these tests compare with a PyTorch module")
 nn = torch.nn
@@ -103,3 +104,11 @@ def test_pretrained_weights_without_a_network(monkeypatch):
     )
     with pytest.raises(BackendError, match="needs a network connection"):
         resnet.pretrained()
+
+
+def test_untrained_statistics_are_not_taken_for_the_scale():
+    module = torch.nn.BatchNorm1d(2).eval()
+    module.running_var += 1
+    net = Net((4, 2)).bn(2)
+    (error,) = bnlab.audit(net.model(), {"x": net.sample()}, module).errors
+    assert "running variance still has its initial value, 1" in error.message

@@ -137,6 +137,11 @@ def test_an_old_prelu_has_one_slope_a_channel():
     np.testing.assert_array_equal(bnlab.bounds(model, -1, 0)[0], [[[-1, -1], [-2, -2]]])
 
 
+def test_collapse_needs_a_whole_shape():
+    with pytest.raises(InputError, match="shape is 2"):
+        bnlab.collapse(MARABOU, 2)
+
+
 def test_integer_division_is_refused():
     with pytest.raises(ModelError, match="integer division"):
         bnlab.bounds(Net((1, 1), np.int64).add("Div", 2).model(), 1, 3)

@@ -85,3 +85,8 @@ def test_several_outputs_and_names_stay_text(expected):
 def test_bad_input(actual, options):
     with pytest.raises(bnlab.BnlabError):
         bnlab.compare(actual, [1.0], **options)
+
+
+def test_a_tolerance_must_be_a_number():
+    with pytest.raises(bnlab.BnlabError, match="atol is '1e-3'"):
+        bnlab.compare([1.0], [1.0], atol="1e-3")

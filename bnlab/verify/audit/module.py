@@ -120,6 +120,9 @@ class Twin:
 
 
 def _mix_up(role: str, held: Array, call: Call, precision: float) -> str:
+    initial = int(role in ("scale", "var"))
+    if (held == initial).all():  # which other untrained parameters equal by chance
+        return f"the node's {_NAMES[role]} still has its initial value, {initial}, and the module's differs"
     candidates = {f"the module's {_NAMES[other]}": array for other, array in call.values.items()}
     if role == "var":
         with np.errstate(all="ignore"):
