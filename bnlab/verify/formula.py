@@ -106,6 +106,8 @@ class Formula:
         mean = tap("mean", self._sum(x, "mean") / tap("mean count", count))
         squares = tap("squares", np.square(x - tap("var centre", mean)))
         tap("var", self._sum(squares, "var") / tap("var count", count / bessel))
+        for name in ("mean", "var"):  # a slip here comes too late to move the variance's centre
+            self.values[name] = tap(f"final {name}", self[name])
 
     def _running(self) -> list[Any]:
         tap = self.tap

@@ -151,7 +151,7 @@ def mean_not_squared(x, scale, bias, eps):
     return inference(x, scale, bias, mean, np.square(x, dtype=np.float64).mean(axes(x)) - mean, eps)
 
 
-@planted("train", "32 samples|N > 32")
+@planted("train", "each chunk of 32 samples")
 def ghost_batches(x, scale, bias, eps):
     return np.concatenate(
         [plain.train(x[i : i + 32], scale, bias, eps)[0] for i in range(0, max(len(x), 1), 32)]
@@ -285,3 +285,31 @@ def falsy_momentum(x, running_mean, running_var, momentum):
 def corrects_the_whole_average(x, running_mean, running_var, momentum):
     new_mean, new_var = plain.running(x, running_mean, running_var, momentum, unbiased=False)
     return new_mean, new_var * count(x) / max(count(x) - 1, 1)
+
+
+@planted("backward_eval", "^the mean is recomputed from the batch")
+def own_mean_in_eval(dy, x, scale, mean, inv_std):
+    return plain.backward_eval(dy, x, scale, x.mean(axes(x)), inv_std)
+
+
+@planted("train", r"^each of the mean and the variance is wrongly multiplied by H\*W$")
+def rescales_finished_statistics(x, scale, bias, eps):
+    inner = np.float32(np.prod(x.shape[2:]))
+    return plain.inference(x, scale, bias, x.mean(axes(x)) * inner, x.var(axes(x)) * inner, eps)
+
+
+@planted("inference", "group of 4 channels")
+def one_parameter_a_vector(x, scale, bias, mean, var, eps):
+    first = np.arange(len(scale)) // 4 * 4
+    return plain.inference(x, scale[first], bias[first], mean[first], var[first], eps)
+
+
+@planted("inference", "copy of x where the variance is zero")
+def skips_constant_channels(x, scale, bias, mean, var, eps):
+    return np.where(col(var, x) == 0, x, plain.inference(x, scale, bias, mean, var, eps))
+
+
+@planted("inference", "folded slope and offset are rounded to float16")
+def half_coefficients(x, scale, bias, mean, var, eps):
+    slope = scale / np.sqrt(var + eps)
+    return x * col(np.float16(slope), x) + col(np.float16(bias - mean * slope), x)

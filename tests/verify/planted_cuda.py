@@ -31,7 +31,8 @@ CUDA_FAULTS = {
         PER_CHANNEL,
         "n - 1",
     ),
-    "short_shuffle": ("train", "lanes = 16", "lanes = 8", PER_CHANNEL, r"N\*H\*W > 16"),
+    "short_shuffle": ("train", "lanes = 16", "lanes = 8", PER_CHANNEL, "a shuffle step is missing"),
+    "two_warps": ("train", "", "", "C, 64", "warps of a block are never combined"),
     "no_stride_loop": ("train", "k += blockDim.x) s", "k += count) s", PER_CHANNEL, "first 32 values"),
     "missing_barrier": ("train", "for (int lanes = 16;", SHARED_SUM, PER_CHANNEL, "Race"),
     "one_pass": (

@@ -26,6 +26,11 @@ def sized(mode: str) -> tuple[Fault, ...]:
                 lambda v, f, k=k: f.flat() // f.inner % f.C % k,
             )
         )
+    for k in WIDTHS[:4]:
+        text = f"each group of {k} channels uses the parameters of its first: they are not loaded per lane"
+        found.append(fault(text, "channel", lambda v, f, k=k: f.flat() // f.inner % f.C // k * k))
+    if mode == "train":
+        found += _uncombined_sums()
     return tuple(found) if mode == "inference" else (*_short_sums(), *found)
 
 
@@ -91,8 +96,33 @@ def _short_sums() -> Iterator[Fault]:
         yield fault(
             f"the variances of chunks of {k} values are merged without the spread between their means",
             "var centre",
-            lambda v, f, k=k: _chunk_means(f, k),
+            lambda v, f, k=k: _chunk_means(f["x"], f, k),
         )
+
+
+def _uncombined_sums() -> Iterator[Fault]:
+    """Each part of the work goes on with its own share of the sums, and the first part's is returned."""
+
+    def share(a: Any, f: Formula, block: int, width: int) -> Any:
+        group = f.flat() // f.inner % f.C * block + f.position() % block // width
+        return np.bincount(group.ravel(), a.ravel())[group] / f.n
+
+    def first(v: Any, f: Formula) -> Any:
+        return by_channel(v)[:, 0].reshape(1, f.C, *[1] * (v.ndim - 2))
+
+    def apart(text: str, average: Any, *sizes: int) -> Fault:
+        own = {
+            "mean": lambda v, f: average(f["x"], f, *sizes),
+            "var": lambda v, f: average(f["squares"], f, *sizes),
+        }
+        return Fault(text, {**own, **{f"returned {name}": first for name in ("mean", "var", "inv_std")}})
+
+    for block, width in (*((k, 32) for k in WIDTHS[5:]), (32, 16), (32, 8)):
+        why = "the warps of a block are never combined" if width == 32 else "a shuffle step is missing"
+        yield apart(f"each group of {width} threads keeps its own partial sums: {why}", share, block, width)
+    for k in WIDTHS:
+        text = f"each chunk of {k} samples has its own statistics: the chunks are never combined"
+        yield apart(text, lambda a, f, k: _chunk_means(a, f, k * f.inner), k)
 
 
 @cache
@@ -101,7 +131,7 @@ def cut_short(mode: str) -> tuple[Fault, ...]:
     return tuple(fault for fault in sized(mode) if " cover only the first " in fault.text)
 
 
-def _chunk_means(f: Formula, size: int) -> Any:
+def _chunk_means(a: Any, f: Formula, size: int) -> Any:
     starts = np.arange(0, f.n, size)
-    means = np.add.reduceat(by_channel(f["x"]), starts, axis=1) / np.minimum(size, f.n - starts)
+    means = np.add.reduceat(by_channel(a), starts, axis=1) / np.minimum(size, f.n - starts)
     return means[f.flat() // f.inner % f.C, f.position() // size]

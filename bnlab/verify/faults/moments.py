@@ -84,9 +84,10 @@ def statistics() -> Iterator[Fault]:
 
 def train() -> Iterator[Fault]:
     for dtype in (FLOAT16, BFLOAT16):  # after both are computed, where the forward list casts each at once
-        yield Fault(
+        yield fault(
             f"the statistics (mean and var) are cast to {dtype}, losing precision",
-            {"mean": rounded(dtype), "var": rounded(dtype), "var centre": lambda v, f: f.right["mean"]},
+            "final mean, final var",
+            rounded(dtype),
         )
     yield Fault(
         "mean 0 and variance 1 are used (inference mode), not the batch's statistics",

@@ -14,9 +14,18 @@ from bnlab.verify.formula import Change, Fault
 
 _FORWARD = "eps scale bias mean var y x std inv_std centred x_hat scaled"
 _BACKWARD = "dx dscale dbias scale mean inv_std dy x x_hat factor"
+_FINAL = ("final mean", "final mean, final var")
 _STEPS = {
     "inference": [*_FORWARD.split(), "var + eps"],
-    "train": [*_FORWARD.split(), "var + eps", "count", "returned mean", "returned var", "returned inv_std"],
+    "train": [
+        *_FORWARD.split(),
+        "var + eps",
+        "count",
+        "returned mean",
+        "returned var",
+        "returned inv_std",
+        *_FINAL,
+    ],
     "backward": [
         *_BACKWARD.split(),
         *("mean term", "variance term", "direct term", "mean term, variance term", "dscale, dbias", "count"),
@@ -25,12 +34,14 @@ _STEPS = {
     "backward_eval": [*_BACKWARD.split(), "dscale, dbias"],
     "running": [
         *("momentum", "mean", "var", "new_mean", "new_var", "running_mean", "running_var", "x", "count"),
-        *("mean weight", "var weight", "mean kept", "var kept", "new_mean, new_var"),
+        *("mean weight", "var weight", "mean kept", "var kept", "new_mean, new_var", *_FINAL),
     ],
 }
 _WORDS = {
     "mean": "the mean",
     "var": "the variance",
+    "final mean": "the mean, though not in the variance's sum,",
+    "final mean, final var": "each of the mean and the variance",
     "std": "the standard deviation",
     "centred": "x - mean",
     "x_hat": "the normalised value x_hat",
@@ -126,13 +137,43 @@ def slips(mode: str) -> tuple[Fault, ...]:
     found += [swap(a, b) for a, b in itertools.combinations(steps, 2) if {a, b} <= _PER_CHANNEL]
     for step in steps:
         found += [fault(f"{words(step)} {text}", step, change) for text, change in _clamps(step)]
+    if "y" in steps:
+        found += _shortcuts()
     return tuple(found)
+
+
+def _shortcuts() -> Iterator[Fault]:
+    """A special path for a zero variance, and coefficients that are folded ahead in 16 bits."""
+    instead: dict[tuple[str, str], Callable[[Any], Any]] = {
+        ("y", "a copy of x"): lambda f: f["x"],
+        ("y", "0"): lambda f: 0,
+        ("inv_std", "0"): lambda f: 0,
+        ("inv_std", "1"): lambda f: 1,
+    }
+    for (step, value), get in instead.items():
+        text = f"{words(step)} is {value} where the variance is zero"
+        yield fault(text, step, lambda v, f, get=get: np.where(f["var"] == 0, get(f), v))
+
+    def folded(f: Any, narrow: Change) -> Any:
+        slope = f["scale"] * f["inv_std"]
+        return f["x"] * narrow(slope, f) + narrow(f["bias"] - f["mean"] * slope, f)
+
+    for dtype in (FLOAT16, BFLOAT16):
+        text = f"the folded slope and offset are rounded to {dtype}, losing precision"
+        yield fault(text, "y", lambda v, f, dtype=dtype: folded(f, rounded(dtype)))
 
 
 def _mix_ups(step: str, steps: list[str]) -> Iterator[tuple[str, Change]]:
     others = {
         words(name): lambda f, name=name: f[name] for name in _QUANTITIES if name in steps and name != step
     }
+    if step in ("mean", "inv_std") and "dx" in steps:
+        yield (
+            "is recomputed from the batch, not taken as given",
+            lambda v, f: f.batch_mean(f["x"]) if step == "mean" else (f.batch_var(f["x"]) + 1e-5) ** -0.5,
+        )
+    if step == "var" and "count" in steps:
+        yield "is E[x^2] + E[x]^2: the sign is wrong", lambda v, f: v + 2 * f["mean"] ** 2
     for name, get in {**_SIZES, **others}.items():
         yield f"is wrongly multiplied by {name}", lambda v, f, get=get: v * get(f)
         yield f"is wrongly divided by {name}", lambda v, f, get=get: v / get(f)
