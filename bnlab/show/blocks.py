@@ -81,10 +81,7 @@ class Table:
         sides = self._sides()
 
         def line(tag: str, row: Sequence[object]) -> str:
-            cells = []
-            for side, cell in zip(sides, map(_cell, row), strict=True):
-                wrap = "pre-wrap" if " " in cell.text.strip() else "pre"  # or 1e-05 would break at its sign
-                cells.append(f'<{tag} style="text-align:{side};white-space:{wrap}">{cell.inline()}</{tag}>')
+            cells = (_html_cell(tag, side, _cell(value)) for side, value in zip(sides, row, strict=True))
             return f"<tr>{''.join(cells)}</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
@@ -117,6 +114,14 @@ def _cell(value: object) -> Text:
     if isinstance(value, Real) and not isinstance(value, Integral):
         return Text(f"{float(value):.0f}" if 999.5 <= abs(float(value)) < 1e6 else f"{float(value):.3g}")
     return Text("" if value is None else str(value))
+
+
+def _html_cell(tag: str, side: str, cell: Text) -> str:
+    """Prose wraps, and a long node name after its slashes. The rest doesn't, or 1e-05 would at its sign."""
+    content, wraps = cell.inline(), " " in cell.text.strip()
+    if cell.tone == "plain" and not wraps and len(cell.text) > 30:
+        content, wraps = content.replace("/", "/<wbr>"), True
+    return f'<{tag} style="text-align:{side};white-space:{"pre-wrap" if wraps else "pre"}">{content}</{tag}>'
 
 
 # Mid tones, legible on white and on near-black.
@@ -152,7 +157,7 @@ class Code(str):
             pieces.append(f'<span style="color:{color}">{text}</span>' if color else text)
         return (
             '<pre style="margin:4px 0;padding:8px;max-height:64em;overflow:auto;white-space:pre-wrap;'
-            f'background:rgba(128,128,128,.08)">{"".join(pieces)}</pre>'
+            f'word-break:normal;background:rgba(128,128,128,.08)">{"".join(pieces)}</pre>'
         )
 
     _repr_html_ = html
