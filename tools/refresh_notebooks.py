@@ -31,6 +31,7 @@ def stamp(notebook: nbformat.NotebookNode) -> None:
     cells = [cell for cell in notebook.cells if "setup" not in cell.metadata.get("tags", [])]
     setup = nbformat.v4.new_code_cell((ROOT / "tools/setup_cell.py").read_text().strip())
     setup.metadata.tags = ["setup"]
+    setup.metadata.jupyter = {"source_hidden": True}  # JupyterLab folds it to its first line
     cells.insert(1, setup)
     for number, cell in enumerate(cells):
         cell.id = f"cell-{number}"

@@ -146,9 +146,11 @@ class Attempt(Report):
     def document(self) -> Document:
         tone: Any = "pass" if self.ok else "fail" if self.backends else "muted"
         where = " and ".join({"cuda": "the GPU"}.get(name, "the emulator") for name in self.backends)
+        summary, _, quoted = self.message.partition("\n")  # compiler output and lines of source follow
         return Document(
             "",
-            Text(f"{self.exercise.name}: {self.message}", tone),
+            Text(f"{self.exercise.name}: {summary}", tone),
+            Code(quoted, "text") if quoted else None,
             Text(f"Checked on {where}.", "muted") if where else None,
         )
 

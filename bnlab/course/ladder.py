@@ -159,6 +159,8 @@ def _table(rungs: list[Rung]) -> Document:
         for r in rungs
     ]
     note = "Checked and counted on the emulator. No times: there is no GPU here."
+    if rungs and all(rung.tensors is None for rung in rungs):  # only checked
+        columns, rows, note = columns[:3], [row[:3] for row in rows], "Checked on the emulator."
     if any(rung.backend == "cuda" for rung in rungs):
         note = "Checked on the GPU."
     if any(rung.seconds for rung in rungs):

@@ -1,7 +1,8 @@
 // Each channel was split in two: 10 values and 30. Row 0 of `means` and `m2s` describes the first part and
 // row 1 the second (m2 is the sum of squared distances from the part's mean).
 // Thread c finds the mean and the biased variance of all of channel c.
-__global__ void merge(const float* means, const float* m2s, float* mean, float* var, float na, float nb, int C) {
+__global__ void merge(const float* means, const float* m2s, float* mean, float* var,
+                      float na, float nb, int C) {
   int c = threadIdx.x;
   // SOLUTION
   float delta = means[C + c] - means[c], n = na + nb;
