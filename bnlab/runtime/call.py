@@ -7,6 +7,7 @@ for each call is written out as straight-line Python, because small calls are al
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,12 @@ class _Plan:
             if each.kind.device == self.kind.device
         ]
 
+        # NumPy is slow to tell an address, but quick to rule an overlap out.
+        all_numpy = all(type(each.kind) is NumPy for each in self.inputs)
+
         def apart(out: Any, arrays: tuple[Any, ...]) -> bool:
+            if all_numpy and not any(map(np.may_share_memory, repeat(out), arrays)):
+                return True
             start = address(out)
             for i, address_of, low, high, same in neighbours:
                 gap = start - address_of(arrays[i])

@@ -162,3 +162,16 @@ def test_gradients_match_pytorchs_float64_autograd(fused, backend):
     gradients = bnlab.batch_norm_backward(p.dy, p.x, p.scale, mean, inv_std, **fusion, backend=backend)
     for found, true in zip((y, *gradients), (output.detach(), *expected), strict=True):
         assert_within(found, true.numpy(), 1e-12)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e30])
+@pytest.mark.parametrize("shape", [(6, 3, 40), (200, 4)])
+def test_values_whose_squares_leave_float32(shape, size, backend, rng):
+    x, dy = rng.standard_normal((2, *shape), F32)
+    x, scale = x * F32.type(size), ONES[: shape[1]]
+    forward = bnlab.batch_norm_train(x, scale, scale, eps=0, backend=backend)
+    true = reference.batch_norm_train(x, scale, scale, eps=0)
+    gradients = bnlab.batch_norm_backward(dy, x, scale, forward[1], forward[3], backend=backend)
+    true += reference.batch_norm_backward(dy, x, scale, true[1], true[3])
+    for found, expected in zip(forward + gradients, true, strict=True):
+        assert_within(found, expected, 1e-5 * peak(expected))

@@ -163,7 +163,7 @@ class _Schedule:
         partial = Buffer("partial", FLOAT64, 2 * stride * splits, "scratch")
         extra: dict[str, Argument] = {"partial": partial, "stride": stride, "splits": splits}
         if self.columns:
-            names = variant.summed + (() if variant.forward else ("mean",))
+            names = variant.summed + variant.present("eps" if variant.forward else "mean")
             extra.update(self.job.shape._asdict())
             yield self.job.launch(
                 "sum_columns.cpp", "sum_columns", names, extra, ((strips * splits,),), strip=STRIP

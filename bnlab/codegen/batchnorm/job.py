@@ -57,24 +57,24 @@ class Variant:
     def has(self, name: str) -> bool:
         return name in self.names
 
-    def _present(self, *names: str) -> tuple[str, ...]:
+    def present(self, *names: str) -> tuple[str, ...]:
         return tuple(name for name in names if name in self.names)
 
     @property
     def summed(self) -> tuple[str, ...]:
         """The tensors that the sums are taken from."""
-        return ("x",) if self.forward else self._present("x", "dy", "y")
+        return ("x",) if self.forward else self.present("x", "dy", "y")
 
     @property
     def reads(self) -> tuple[str, ...]:
         """The tensors that the result is computed from."""
         if self.forward:
-            return self._present("x", "residual")
-        return self.summed if self.kind == "backward" else self._present("dy", "y")
+            return self.present("x", "residual")
+        return self.summed if self.kind == "backward" else self.present("dy", "y")
 
     @property
     def writes(self) -> tuple[str, ...]:
-        return self._present("y") if self.forward else self._present("dx", "dresidual")
+        return self.present("y") if self.forward else self.present("dx", "dresidual")
 
     @property
     def needs_sums(self) -> bool:
@@ -83,7 +83,7 @@ class Variant:
     @property
     def per_channel(self) -> tuple[str, ...]:
         scalars = ("eps", "weight", "lost")
-        return self._present(*_STATISTICS, *_READ_PER_CHANNEL, *_WRITTEN_PER_CHANNEL, *scalars)
+        return self.present(*_STATISTICS, *_READ_PER_CHANNEL, *_WRITTEN_PER_CHANNEL, *scalars)
 
     def writes_to(self, name: str) -> bool:
         written = name in self.writes or name in _WRITTEN_PER_CHANNEL

@@ -16,6 +16,11 @@ template <class V> FORMULA void add_gradients(Sums<V>& sums, V x, V pivot, V dy)
   sums.second += dy * (x - pivot);
 }
 
+// False if a run's squares overflowed, or may have underflowed with no eps to hide it.
+template <class Real> FORMULA bool in_range(Real squares, double eps) {
+  return is_finite(squares) && (eps > 1e-30 || squares > Real(1e-30));
+}
+
 // A run is summed about a pivot near its own mean, so nothing cancels. This moves it to the shift.
 FORMULA Sums<double> recentre(Sums<double> run, double count, double pivot, double shift) {
   const double step = pivot - shift, first = run.first + count * step;
@@ -38,12 +43,14 @@ template <class Real> FORMULA double scale_gradient(Sums<double> sums, double me
   return (sums.second - (mean - Real(mean)) * sums.first) * inv_std;
 }
 
-// dx = gain * (dy - mean(dy) - x_hat * mean(dy * x_hat)): gain * dy, plus a line in x.
+// dx = gain * (dy - mean(dy) - x_hat * mean(dy * x_hat)): dy plus a line in x, times the gain.
+// The gain stays outside, or the slope would hold inv_std twice and leave the range of Real.
 template <class Real>
 FORMULA Line<Real> backward_line(double mean, double inv_std, double scale, double mean_dscale, double mean_dbias) {
-  const Real gain = Real(scale * inv_std);
-  Line<Real> line = line_through<Real>(mean, -gain * inv_std * mean_dscale, -gain * mean_dbias);
-  line.gain = gain;
+  Line<Real> line = line_through<Real>(mean, -inv_std * mean_dscale, -mean_dbias);
+  line.gain = Real(scale * inv_std);
   return line;
 }
-template <class V> FORMULA V input_gradient(V x, V dy, Line<V> line) { return dy * line.gain + normalise(x, line); }
+template <class V> FORMULA V input_gradient(V x, V dy, Line<V> line) {
+  return ((x - line.mean) * line.slope + (dy + line.offset)) * line.gain;
+}

@@ -54,9 +54,9 @@
     for (long long j = 0; j < size; ++j) {
       Sums<double> sums = {run[j / L].first[j % L], run[j / L].second[j % L]};
 {% if job.forward %}
-      if (is_finite(sums.second)) {
+      if ({{ passes.in_range("sums.second") }}) {
         sums = recentre(sums, to - from, pivot[j / L][j % L], origin[j]);
-      } else {  // The squares overflowed: go over the values again in double.
+      } else {  // Go over the values again in double.
         sums = {};
         for (row = from; row < to; ++row) add_moments<double>(sums, widen(x[row * width + left + j]), origin[j]);
       }

@@ -81,9 +81,9 @@
   for (int k = 0; k < V; ++k) {
     Sums<double> sums = {run[k].first, run[k].second};
 {% if job.forward %}
-    if (is_finite(run[k].second)) {
+    if ({{ passes.in_range("run[k].second") }}) {
       sums = recentre(sums, steps, pivot[k], widen(origin.at[k]));
-    } else {  // The squares overflowed: go over the values again in double.
+    } else {  // Go over the values again in double.
       sums = {};
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) add_moments<double>(sums, widen(x[offset(step) + k]), widen(origin.at[k]));

@@ -64,8 +64,8 @@
         const Sums<double> part = {lane_sum(run[k].first), lane_sum(run[k].second)};
 {% if job.forward %}
         const double shift = widen(x[(first + k) * inner]);
-        if (is_finite(part.second)) total[k] = total[k] + recentre(part, position - from, pivot[k], shift);
-        else  // The squares overflowed: go over the values again in double.
+        if ({{ passes.in_range("part.second") }}) total[k] = total[k] + recentre(part, position - from, pivot[k], shift);
+        else  // Go over the values again in double.
           for (long long j = from; j < position; ++j)
             add_moments<double>(total[k], widen(x[(j / inner * channels + first + k) * inner + j % inner]), shift);
 {% else %}

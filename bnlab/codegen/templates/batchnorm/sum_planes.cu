@@ -103,9 +103,9 @@ walk.advance();
 
   Sums<double> sums = {run.first, run.second};
 {% if job.forward %}
-  if (is_finite(run.second)) {
+  if ({{ passes.in_range("run.second") }}) {
     sums = recentre(sums, counted, counted ? pivot : shift, shift);
-  } else {  // The squares overflowed: go over the values again in double.
+  } else {  // Go over the values again in double.
     sums = {}, walk = start;
     for (int step = 0; step < steps; ++step, walk.advance())
       for (int k = 0; k < V; ++k)
