@@ -105,7 +105,9 @@ class CuPy(NumPy):
 
 @dataclass(frozen=True)
 class Torch(NumPy):
-    fields = ("shape", "stride()", "dtype", "device")
+    @property
+    def fields(self) -> tuple[str, ...]:  # type: ignore[override]
+        return "shape", "stride()", "dtype", "is_cpu" if self.device is None else "device"
 
     @cached_property
     def _torch(self) -> Any:
@@ -136,7 +138,9 @@ class Torch(NumPy):
         if self.device is None and size >= 4 * memory.SMALLEST:
             # Not a view, which autograd would not let the next layer change in place.
             return lambda: torch.frombuffer(memory.take(size), dtype=native).as_strided_(shape, strides)
-        return partial(torch.empty_strided, shape, strides, dtype=native, device=self._device)
+        allocate = partial(torch.empty_strided, shape, strides, dtype=native, device=self._device)
+        # Copying a pattern's layout parses no arguments, which is a quarter of a small allocation.
+        return partial(torch.empty_like, allocate()) if self.device is None and 0 < size <= 4096 else allocate
 
     def assign(self, target: Any, source: Any) -> None:
         if isinstance(source, float):

@@ -14,6 +14,7 @@ from bnlab.codegen.expr import (
     all_of,
     any_of,
     ceil_div,
+    ceil_pow2,
     clamp,
     equal,
     floor_div,
@@ -89,7 +90,7 @@ class _Schedule:
     def past_cache(self) -> Size:
         variant = self.job.variant
         touched = self.total * (variant.dtype.itemsize * len(variant.reads + variant.writes))
-        return touched * 4 > CACHE_BYTES * 3
+        return touched >= CACHE_BYTES
 
     @cached_property
     def period(self) -> Size:
@@ -155,9 +156,8 @@ class _Schedule:
         stride = named("stride", round_up(channels * maximum(spread, 1), LANES))
         if self.columns:
             strips = ceil_div(channels * inner, STRIP)
-            splits = named(
-                "splits", clamp(minimum(floor_div(self.tasks, strips), outer // 128), 1, MAX_SPLITS)
-            )
+            most = minimum(floor_div(self.tasks, strips), outer // 128)
+            splits = named("splits", ceil_pow2(clamp(most, 1, MAX_SPLITS)))  # shares out evenly
         else:
             splits = named("splits", clamp(floor_div(self.tasks, channels), 1, MAX_TASKS))
         partial = Buffer("partial", FLOAT64, 2 * stride * splits, "scratch")

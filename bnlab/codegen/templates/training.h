@@ -18,7 +18,7 @@ template <class V> FORMULA void add_gradients(Sums<V>& sums, V x, V pivot, V dy)
 
 // False if a run's squares overflowed, or may have underflowed with no eps to hide it.
 template <class Real> FORMULA bool in_range(Real squares, double eps) {
-  return is_finite(squares) && (eps > 1e-30 || squares > Real(1e-30));
+  return is_finite(squares) & (squares > Real(eps > 1e-30 ? -1 : 1e-30));
 }
 
 // A run is summed about a pivot near its own mean, so nothing cancels. This moves it to the shift.

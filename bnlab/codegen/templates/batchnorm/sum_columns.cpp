@@ -5,16 +5,18 @@
   constexpr int STRIP = {{ strip }}, ROWS = 4;  // rows read side by side: more would fight over cache sets
   constexpr int RUN = 256;  // rows summed in Real before the sums move to double
   const long long width = channels * inner, strips = ceil_div(width, STRIP), split = task / strips;
-  const long long left = task % strips * STRIP, size = smaller(width - left, STRIP), vectors = ceil_div(size, L);
+  const long long left = task % strips * STRIP, size = smaller(width - left, STRIP);
   const long long share = ceil_div(outer, splits), end = smaller((split + 1) * share, outer);
   double *const first = partial + split * 2 * stride + left, *const second = first + stride;
   for (long long j = 0; j < smaller(stride - left, STRIP); ++j) first[j] = second[j] = 0;
   if (outer == 0) return;
 
-  Real origin[STRIP];
-  for (long long j = 0, c = left / inner, p = left % inner; j < size; ++j, c += ++p == inner, p = p < inner ? p : 0)
-    origin[j] = widen({{ "x[c * inner]" if job.forward else "mean[c]" }});
-  for (long long j = size; j < vectors * L; ++j) origin[j] = 0;
+  alignas(V) Real origin[STRIP];
+  if (inner == 1)
+    for (long long j = 0; j < size; ++j) origin[j] = widen({{ "x" if job.forward else "mean" }}[left + j]);
+  else
+    for (long long j = 0; j < size; ++j) origin[j] = widen({{ "x[(left + j) / inner * inner]" if job.forward else "mean[(left + j) / inner]" }});
+  for (long long j = size; j % L; ++j) origin[j] = 0;
 
   // The last vector of a row may read on into the next row, into lanes that nothing uses.
   // Only near the tensor's end must it stop short.
@@ -25,42 +27,55 @@
 
   for (long long from = split * share; from < end; from += RUN) {
     const long long to = smaller(from + RUN, end);
-    V pivot[STRIP / L];
-    Sums<V> run[STRIP / L];
-    for (long long v = 0; v < vectors; ++v) run[v] = Sums<V>{}, pivot[v] = {{ "V{}" if job.forward else "load(origin + v * L)" }};
+    alignas(V) Real firsts[STRIP], seconds[STRIP];
+    const auto add = [&](long long j, Sums<V> part) {
+      store(firsts + j, load(firsts + j) + part.first), store(seconds + j, load(seconds + j) + part.second);
+    };
+    for (long long j = 0; j < size; j += L) store(firsts + j, V{}), store(seconds + j, V{});
 {% if job.forward %}
+    alignas(V) Real pivot[STRIP];
     const long long sampled = smaller(to - from, 8);
-    for (long long row = from; row < from + sampled; ++row)
-      for (long long v = 0; v < vectors; ++v) pivot[v] += careful(x, row * width + left + v * L) * (Real(1) / sampled);
+    for (long long j = 0; j < size; j += L) {
+      V mean = {};
+      for (long long row = from; row < from + sampled; ++row) mean += careful(x, row * width + left + j) * (Real(1) / sampled);
+      store(pivot + j, mean);
+    }
+{% else %}
+    const Real* const pivot = origin;
 {% endif %}
 
     long long row = from;
     for (; row + ROWS <= smaller(to, safe_rows); row += ROWS)
-      for (long long v = 0; v < vectors; ++v) {
+      for (long long j = 0; j < size; j += L) {
         Sums<V> part = {};
-#pragma GCC unroll 8
+#pragma GCC unroll 4
         for (int r = 0; r < ROWS; ++r) {
-          const long long i = (row + r) * width + left + v * L;
-          {{ passes.accumulate("part", "load(x + i)", "pivot[v]", passes.gradient("load(%s + i)")) }}
+          const long long i = (row + r) * width + left + j;
+          {{ passes.accumulate("part", "load(x + i)", "load(pivot + j)", passes.gradient("load(%s + i)")) }}
         }
-        run[v] = run[v] + part;
+        add(j, part);
       }
     for (; row < to; ++row)
-      for (long long v = 0; v < vectors; ++v) {
-        const long long i = row * width + left + v * L;
-        {{ passes.accumulate("run[v]", "careful(x, i)", "pivot[v]", passes.gradient("careful(%s, i)")) }}
+      for (long long j = 0; j < size; j += L) {
+        const long long i = row * width + left + j;
+        Sums<V> part = {};
+        {{ passes.accumulate("part", "careful(x, i)", "load(pivot + j)", passes.gradient("careful(%s, i)")) }}
+        add(j, part);
       }
 
-    for (long long j = 0; j < size; ++j) {
-      Sums<double> sums = {run[j / L].first[j % L], run[j / L].second[j % L]};
 {% if job.forward %}
-      if ({{ passes.in_range("sums.second") }}) {
-        sums = recentre(sums, to - from, pivot[j / L][j % L], origin[j]);
-      } else {  // Go over the values again in double.
-        sums = {};
+    int doubtful = 0;
+    for (long long j = 0; j < size; ++j) doubtful |= !{{ passes.in_range("seconds[j]") }};
+    for (long long j = 0; doubtful && j < size; ++j)
+      if (!{{ passes.in_range("seconds[j]") }}) {  // Go over the values again in double.
+        Sums<double> sums = {first[j], second[j]};
         for (row = from; row < to; ++row) add_moments<double>(sums, widen(x[row * width + left + j]), origin[j]);
+        first[j] = sums.first, second[j] = sums.second;
+        firsts[j] = seconds[j] = 0, pivot[j] = origin[j];
       }
 {% endif %}
+    for (long long j = 0; j < size; ++j) {
+      const Sums<double> sums = {{ "recentre({firsts[j], seconds[j]}, to - from, pivot[j], origin[j])" if job.forward else "{firsts[j], seconds[j]}" }};
       first[j] += sums.first, second[j] += sums.second;
     }
   }

@@ -111,7 +111,7 @@
     const long long start = (row * channels + first) * inner;
     // The hardware can't guess the jump to the next sample.
 {% for tensor in job.writes + (("residual",) if job.has("residual") else ()) %}
-    {{ "if (!stream) " if tensor != "residual" }}prefetch({{ tensor }} + start + channels * inner, smaller(size, 256));
+    {{ "if (!stream) " if loop.first }}prefetch({{ tensor }} + start + channels * inner, smaller(size, 256));
 {% endfor %}
     sweep(start, start + size, first, start + inner);
   }
