@@ -65,13 +65,17 @@ class Function:
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch with an empty grid is skipped. For "cpp", the grid is (tasks,)."""
+    """A launch with an empty grid is skipped. For "cpp", the grid is (tasks,).
+
+    A CUDA kernel that `overlaps` may start before the previous one ends, and waits for it itself.
+    """
 
     function: Function
     args: tuple[Argument, ...]
     grid: tuple[Size, ...]
     block: tuple[Size, ...] = (1,)
     shared: Size = 0
+    overlaps: bool = False
 
 
 @dataclass(frozen=True)

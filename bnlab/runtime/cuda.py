@@ -14,6 +14,7 @@ import numpy as np
 from bnlab.codegen import render
 from bnlab.codegen.program import Buffer, Program, Real, Target
 from bnlab.errors import BackendError, KernelError
+from bnlab.optional import require
 from bnlab.runtime import nvrtc
 from bnlab.runtime.interface import Bound
 from bnlab.runtime.kinds import CuPy, Dims, Kind
@@ -25,6 +26,7 @@ _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8  # CUfunction_attribute
 
 _modules: WeakKeyDictionary[Program, dict[int | None, "Module"]] = WeakKeyDictionary()
 _constants: WeakKeyDictionary[Buffer, dict[int | None, Any]] = WeakKeyDictionary()
+_thread = threading.local()
 
 
 @cache
@@ -170,7 +172,10 @@ def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
         else:
             geometry = (*each.grid, 1, 1)[:3] + (*each.block, 1, 1)[:3]
             head = modules[device].function(each.name).ptr, *geometry, each.shared
-            actions.append((cuda.driver.launchKernel, head, table.ctypes.data))
+            if each.overlaps and _can_overlap(device):
+                actions.append((_overlapping(*head), (), table.ctypes.data))
+            else:
+                actions.append((cuda.driver.launchKernel, head, table.ctypes.data))
 
     new_scratch = kind.allocator((plan.scratch_bytes,), np.dtype(np.uint8), (0,)) if plan.offsets else None
     offsets, address, current_stream = tuple(plan.offsets.values()), kind.address, kind.stream()
@@ -183,7 +188,9 @@ def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
             base = address(scratch)
             args += tuple([base + offset for offset in offsets])
         stream, before = current_stream(), get_device()
-        set_device(device)  # a new thread has no context until this
+        if before != device or not hasattr(_thread, "has_context"):
+            set_device(device)  # a new thread has no context until this
+            _thread.has_context = True
         try:
             with lock:
                 start.pack_into(fixed, 0, *args)
@@ -195,6 +202,34 @@ def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
 
     run.tables = tables  # type: ignore[attr-defined]  # the launches point into these
     return run
+
+
+@cache
+def _can_overlap(device: int) -> bool:
+    """From Hopper on, and from CUDA 12.3, where graphs can capture such a launch."""
+    cuda = _cupy().cuda
+    return int(cuda.Device(device).compute_capability) >= 90 and cuda.runtime.driverGetVersion() >= 12030
+
+
+def _overlapping(function: int, *geometry: int) -> Callable[[int, int, int], None]:
+    """A programmatic dependent launch, for which CuPy has no call."""
+    driver = require("cuda.bindings.driver", "The cuda back end", "cuda-bindings")
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [attribute], 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = geometry[3:]
+    handle, last_stream = driver.CUfunction(function), None
+
+    def launch(stream: int, table: int, extra: int) -> None:
+        nonlocal last_stream
+        if stream != last_stream:
+            config.hStream = last_stream = stream
+        if status := driver.cuLaunchKernelEx(config, handle, table, extra)[0]:
+            raise KernelError(f"CUDA refused a launch: {status.name}.")
+
+    return launch
 
 
 def _product(

@@ -91,7 +91,9 @@ class CuPy(NumPy):
             target.view(bits)[...] = source.view(bits).reshape(source.shape if target.ndim else ())
 
     def to_numpy(self, array: Any) -> np.ndarray:
-        return array.view(_portable(array.dtype)).get().view(array.dtype)
+        order = np.argsort([-step for step in array.strides], kind="stable").tolist()  # `get` would lose it
+        host = array.view(_portable(array.dtype)).transpose(order).get()
+        return host.view(array.dtype).transpose(np.argsort(order).tolist())
 
     def from_numpy(self, array: np.ndarray) -> Any:
         cupy = require("cupy", "A GPU array")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from bnlab.codegen.expr import Expr, Size, evaluate
-from bnlab.codegen.program import Buffer, MatrixProduct, Program, Real
+from bnlab.codegen.program import Buffer, Launch, MatrixProduct, Program, Real
 
 Value = Buffer | Real | int | float
 
@@ -18,6 +18,7 @@ class Resolved:
     grid: tuple[int, ...] = ()
     block: tuple[int, ...] = ()
     shared: int = 0
+    overlaps: bool = False
 
 
 class LaunchList:
@@ -29,6 +30,7 @@ class LaunchList:
         self.offsets = {buffer: self.value(offset) for buffer, offset in offsets.items()}
         self.scratch_bytes = self.value(size)
         self.launches: list[Resolved] = []
+        launched = False
         for each in program.launches():
             if isinstance(each, MatrixProduct):
                 sizes = map(self.value, (each.m, each.k, each.n, each.transpose_a, each.transpose_b))
@@ -36,7 +38,10 @@ class LaunchList:
             elif all(grid := tuple(map(self.value, each.grid))):
                 args = tuple(self.value(a) if isinstance(a, int | Expr) else a for a in each.args)
                 name, block = program.functions[each.function], tuple(map(self.value, each.block))
-                self.launches.append(Resolved(name, args, grid, block, self.value(each.shared)))
+                # Only with its own predecessor: other kernels may write what it reads before it waits.
+                overlaps = each.overlaps and launched
+                self.launches.append(Resolved(name, args, grid, block, self.value(each.shared), overlaps))
+            launched = isinstance(each, Launch) and all(grid)
 
 
 def by_alignment(

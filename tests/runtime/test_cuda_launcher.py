@@ -47,6 +47,7 @@ def test_arguments_stream_device_and_alignment(monkeypatch, rng):
     monkeypatch.setattr(cuda, "_cupy", lambda: SimpleNamespace(cuda=fake))
     monkeypatch.setattr(cuda, "_load", driver.load)
     monkeypatch.setattr(cuda, "_modules", {})
+    monkeypatch.setattr(cuda, "_can_overlap", lambda device: False)
     train = program("cuda", "train", (("x", FLOAT32), ("scale", FLOAT32)), False, False)
     sizes = {"outer": 3, "channels": 5, "inner": 8}
     run = cuda.Cuda().bind(train, sizes | FACTS, OnDeviceOne(1), "split").run

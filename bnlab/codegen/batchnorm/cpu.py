@@ -1,7 +1,7 @@
 """Schedules BN on a CPU.
 
 Work is cut into tasks by shape alone, so the result does not depend on the number of threads.
-Planes shorter than a vector are treated as columns, with one line for each position in a sample.
+Short planes are treated as columns, with one line for each position in a sample.
 """
 
 from collections.abc import Iterator, Mapping
@@ -40,8 +40,11 @@ STRIP = 1024  # columns whose running sums stay in the first-level cache
 
 
 def strategies(job: Job) -> Iterator[Strategy]:
-    inner = job.shape.inner
-    for columns, fits in ((False, inner >= SHORT_PLANE), (True, inner < SHORT_PLANE)):
+    outer, _, inner = job.shape
+    # Summing by column costs a little for each position, and by plane a little for each sample.
+    many_samples = all_of(inner < 128, outer >= inner * 8) if job.variant.needs_sums else 0
+    by_column = any_of(inner < SHORT_PLANE, many_samples)
+    for columns, fits in ((False, equal(by_column, 0)), (True, by_column)):
         if fits != 0:
             yield from _Schedule(job, columns).strategies(fits)
 
@@ -85,6 +88,12 @@ class _Schedule:
     def tasks(self) -> Size:
         # Halves cost as much as floats: they are widened to work on.
         return named("task_count", minimum(ceil_div(self.total, TASK_BYTES // 4), MAX_TASKS))
+
+    @cached_property
+    def least_group(self) -> Size:
+        """Enough neighbouring channels that each sample gives a stretch worth prefetching."""
+        _, channels, inner = self.job.shape
+        return clamp(ceil_div(512, inner), 1, channels // 8)
 
     @cached_property
     def past_cache(self) -> Size:
@@ -143,7 +152,9 @@ class _Schedule:
 
     def resident(self) -> Launch:
         _, channels, inner = self.job.shape
-        group = clamp(floor_div(GROUP_BYTES, self.channel_bytes), 1, ceil_div(channels, self.tasks))
+        group = clamp(
+            floor_div(GROUP_BYTES, self.channel_bytes), self.least_group, ceil_div(channels, self.tasks)
+        )
         # Groups of whole cache lines can be streamed, and share no line with another thread's.
         whole = select(any_of(equal(inner % 16, 0), inner > 1024), 1, select(equal(inner % 4, 0), 4, 16))
         group = named("group", round_up(group, whole))
@@ -170,7 +181,10 @@ class _Schedule:
             )
         else:
             yield self.sum_planes(
-                "sum", extra, named("group", maximum(floor_div(channels, self.tasks), 1)), splits
+                "sum",
+                extra,
+                named("group", maximum(floor_div(channels, self.tasks), self.least_group)),
+                splits,
             )
         sums = {
             "partial": partial,

@@ -174,7 +174,7 @@ def _function(
     if job.kind != "inference":
         headers.append("training.h")
     if job.needs_sums and template.endswith(".cu"):
-        headers.append("reduce.h")
+        headers += ["reduce.h", "hints.h"]
     return render.function(
         f"batchnorm/{template}",
         f"bn_{job.kind}_{label}_{SHORT_NAMES[job.dtype]}",

@@ -29,6 +29,8 @@ _LACKING = {
     "managed memory": r"__managed__",
 }
 _LACKS = re.compile(r"\b(?:" + "|".join(f"({pattern})" for pattern in _LACKING.values()) + r")|(<<<)")
+# The emulator is an sm_75, so the compiler skips these, and they may use what it lacks.
+_FOR_NEWER_GPUS = re.compile(r"#\s*if\s+__CUDA_ARCH__\s*>=\s*(?:[89]\d\d|\d{4})\s*\n[^#]*")
 
 
 def code_of(source: str) -> str:
@@ -55,7 +57,7 @@ def kernels(source: str) -> dict[str, list[str]]:
 
 def translate(source: str) -> str:
     code = code_of(source)
-    if match := _LACKS.search(code):
+    if match := _LACKS.search(_FOR_NEWER_GPUS.sub(lambda match: _blank(match[0]), code)):
         feature = [*_LACKING, "launches from inside the source"][(match.lastindex or 0) - 1]
         raise _refusal(source, match.start(), match[0], feature)
     edits = [*_shared_variables(code), *_launch_bounds(code)]

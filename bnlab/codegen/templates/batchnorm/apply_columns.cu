@@ -18,7 +18,7 @@
   const auto inside = [&](int u) { return column < width && row + u * blockDim.y < rows; };
   const auto offset = [&](int u) { return (row + u * blockDim.y) * width + column; };
 
-  {{ packs.declare(job.reads) }}
+{{ packs.wait(true) }}  {{ packs.declare(job.reads) }}
 #pragma unroll
   for (int u = 0; u < U; ++u)
     if (inside(u)) {
@@ -27,7 +27,7 @@
 
   // Stored by lane, then by thread, so that reading them back meets no bank conflict.
   const unsigned j = threadIdx.y * blockDim.x + threadIdx.x;
-  if (j < blockDim.x * V) {
+{{ packs.wait(false) }}  if (j < blockDim.x * V) {
     const long long c = (first_column + j) % channels;
     of_column[j % V * blockDim.x + j / V] = {{ "reinterpret_cast<const Line<Real>*>(lines)[c]" if job.needs_sums else passes.given_line() }};
   }

@@ -13,7 +13,7 @@
   const long long start = (long long)blockIdx.x * TILE;
 {% endif %}
   const int size = smaller(total - start, TILE);
-  {{ packs.declare(job.reads) }}
+{{ packs.wait(true) }}  {{ packs.declare(job.reads) }}
 #pragma unroll
   for (int u = 0; u < U; ++u) {
     const int j = (u * THREADS + threadIdx.x) * V;
@@ -26,7 +26,7 @@
   const long long first_plane = start / inner;
   const unsigned skipped = larger(smaller(inner, TILE) - ((first_plane + 1) * inner - start), 0);
   const auto plane_of = [&](unsigned j) { return __umulhi(j + skipped, unsigned(reciprocal)); };
-  for (unsigned plane = threadIdx.x; plane <= plane_of(size - 1); plane += THREADS) {
+{{ packs.wait(false) }}  for (unsigned plane = threadIdx.x; plane <= plane_of(size - 1); plane += THREADS) {
     const long long c = (first_plane + plane) % channels;
     of_plane[plane] = {{ "reinterpret_cast<const Line<Real>*>(lines)[c]" if job.needs_sums else passes.given_line() }};
   }

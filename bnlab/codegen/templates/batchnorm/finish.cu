@@ -4,6 +4,8 @@
 {{ packs.signature(threads) }}
   const long long team = (long long)blockIdx.x * blockDim.y + threadIdx.y, c = smaller(team, channels - 1);
   {{ passes.fetch("count") | trim | indent(2) }}
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   Sums<double> sums = {};
 #pragma unroll 4
   for (long long part = threadIdx.x; part < parts; part += blockDim.x)

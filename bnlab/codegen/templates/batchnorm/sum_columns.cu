@@ -30,6 +30,9 @@
   const long long c = finishes ? (first_column + thread) % channels : 0{{ ", inner = 1" if job.forward }};
   {{ passes.fetch() | trim | indent(2) }}
 
+{% if not resident %}
+  let_next_kernel_start();
+{% endif %}
   Sums<Real> run[V] = {};
   Real pivot[V];
 {% if job.forward %}
@@ -44,13 +47,19 @@
     pivot[k] = Real(widen(mean[width == channels && steps ? column + k : (column + k) % channels]));
 {% endif %}
 
-  for (int step = 0; step < steps; step += U) {
+  for (int step = 0{{ ", asked = U" if ahead }}; step < steps; step += U) {
     {{ packs.declare(job.summed) }}
 #pragma unroll
     for (int u = 0; u < U; ++u)
       if (step + u < steps) {
         {{ packs.load(job.summed, "offset(step + u)") | trim | indent(8) }}
       }
+{% if ahead %}
+#pragma unroll 1
+    for (; asked < steps && asked < step + U + {{ ahead }}; ++asked) {
+      {{ packs.ask_for("offset(asked)") | trim | indent(6) }}
+    }
+{% endif %}
 {% if job.forward %}
     if (step == 0) {
       const Real share = Real(1) / (steps < U ? steps : U);

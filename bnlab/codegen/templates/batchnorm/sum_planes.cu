@@ -1,9 +1,17 @@
 {% import "batchnorm/passes.j2" as passes with context %}
 {% import "batchnorm/packs.j2" as packs with context %}
 {% set lanes = "lanes[u]" if ragged else none %}
-{% macro locate() %}
-offset[u] = walk.offset(), lanes[u] = step + u < steps ? walk.lanes() : 0;
-walk.advance();
+{% macro take(tensors, loads) %}
+{{ packs.declare(tensors) }}
+long long offset[U];
+unsigned lanes[U];
+#pragma unroll
+for (int u = 0; u < U; ++u, advance(walk)) {
+  offset[u] = offset_of(walk), lanes[u] = step + u < steps ? lanes_of(walk) : 0;
+  if (lanes[u]) {
+    {{ loads | trim | indent(4) }}
+  }
+}
 {%- endmacro %}
 {% if resident %}
 // A team of blockDim.x threads sums a whole channel, keeps it on chip, and then writes its results.
@@ -16,36 +24,39 @@ walk.advance();
   extern __shared__ __align__(16) unsigned char shared[];
   Pack<T, V>* const stash = reinterpret_cast<Pack<T, V>*>(shared);
   const int threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const long long team = (long long)blockIdx.x * blockDim.y + threadIdx.y, split = 0;
+  const long long team = (long long)blockIdx.x * blockDim.y + threadIdx.y;
   const bool active = team < channels;
   const long long c = active ? team : 0;
 {% else %}
   const long long c = blockIdx.x % unsigned(channels), split = blockIdx.x / unsigned(channels);
   const bool active = true;
+  let_next_kernel_start();
 {% endif %}
 
   // The channel's packs are numbered plane by plane, `span` a plane, and dealt round the team.
-  struct Walk {
-    long long plane, at, plane_step, at_step, pitch, limit, inner;
-{% if ragged %}
-    // A plane starts anywhere within a pack: read from the pack's start, and use the plane's lanes only.
-    __device__ long long offset() const { return plane - plane % V + at; }
-    __device__ unsigned lanes() const {
-      const int first = at ? 0 : plane % V, last = larger(smaller(plane + inner - offset(), V), 0);
-      return ((1u << last) - 1) >> first << first;
-    }
-{% else %}
-    __device__ long long offset() const { return plane + at; }
-    __device__ unsigned lanes() const { return (1u << V) - 1; }
-{% endif %}
-    __device__ void advance() {
-      plane += plane_step, at += at_step;
-      if (at >= limit) plane += pitch, at -= limit;
-    }
+  // `room` is what is left of the plane's packs, in values. It is capped where no thread can get to.
+  struct Walk { long long position; int room; };
+  const auto advance = [&](Walk& walk) {
+    walk.position += stride, walk.room -= int(carry);
+    if (walk.room <= 0) walk.position += jump, walk.room += int(full);
   };
-  const long long first_pack = split * depth * blockDim.x + threadIdx.x, pitch = channels * inner;
-  const Walk start = {first_pack / span * pitch + c * inner, first_pack % span * V,
-                      blockDim.x / span * pitch, blockDim.x % span * V, pitch, span * V, inner};
+{% if ragged %}
+  // A plane starts anywhere within a pack: read from the pack's start, and use the plane's lanes only.
+  const auto offset_of = [](Walk walk) { return walk.position & -V; };
+  const auto lanes_of = [&](Walk walk) {
+    const int lead = int(walk.position) & (V - 1), last = min(max(walk.room + lead - int(span * V - inner), 0), V);
+    return ((1u << last) - 1) & ~0u << (walk.room == int(full) ? lead : 0);
+  };
+{% else %}
+  const auto offset_of = [](Walk walk) { return walk.position; };
+  const auto lanes_of = [](Walk) { return (1u << V) - 1; };
+{% endif %}
+{% if resident %}
+  const unsigned first_pack = threadIdx.x, row = first_pack / unsigned(span), at = (first_pack - row * unsigned(span)) * V;
+{% else %}
+  const long long first_pack = split * depth * blockDim.x + threadIdx.x, row = first_pack / span, at = (first_pack - row * span) * V;
+{% endif %}
+  const Walk start = {(row * channels + c) * inner + at, int(at ? smaller(span * V - at, full - V) : full)};
   const unsigned left = active ? larger(smaller(outer * span - first_pack, depth * blockDim.x), 0) : 0;
   const int steps = (left + blockDim.x - 1) / blockDim.x;
   {{ passes.fetch() | trim | indent(2) }}
@@ -57,16 +68,16 @@ walk.advance();
 {% endif %}
   Walk walk = start;
   for (int step = 0; step < steps; step += U) {
-    {{ packs.declare(job.summed) }}
-    long long offset[U];
-    unsigned lanes[U];
-#pragma unroll
-    for (int u = 0; u < U; ++u) {
-      {{ locate() | indent(6) }}
-      if (lanes[u]) {
-        {{ packs.load(job.summed, "offset[u]") | trim | indent(8) }}
+    {{ take(job.summed, packs.load(job.summed, "offset[u]")) | indent(4) }}
+{% if ahead %}
+    if (step == 0) {  // Ask for the rest now, so that only the first packs wait for memory.
+      Walk later = walk;
+#pragma unroll 1
+      for (int asked = U; asked < steps && asked < U + {{ ahead }}; ++asked, advance(later)) {
+        {{ packs.ask_for("offset_of(later)") | trim | indent(8) }}
       }
     }
+{% endif %}
     const auto used = [&](int u, int k) { return {{ "lanes[u] >> k & 1" if ragged else "lanes[u] != 0" }}; };
 {% if job.forward %}
     int arrived = 0;
@@ -107,9 +118,9 @@ walk.advance();
     sums = recentre(sums, counted, counted ? pivot : shift, shift);
   } else {  // Go over the values again in double.
     sums = {}, walk = start;
-    for (int step = 0; step < steps; ++step, walk.advance())
+    for (int step = 0; step < steps; ++step, advance(walk))
       for (int k = 0; k < V; ++k)
-        if (walk.lanes() >> k & 1) add_moments<double>(sums, widen(x[walk.offset() + k]), shift);
+        if (lanes_of(walk) >> k & 1) add_moments<double>(sums, widen(x[offset_of(walk) + k]), shift);
   }
 {% endif %}
   sums = team_sum(sums);
@@ -127,16 +138,7 @@ walk.advance();
   const Line<Real> line = of_team[threadIdx.y];
   walk = start;
   for (int step = 0; step < steps; step += U) {
-    {{ packs.declare(job.reads) }}
-    long long offset[U];
-    unsigned lanes[U];
-#pragma unroll
-    for (int u = 0; u < U; ++u) {
-      {{ locate() | indent(6) }}
-      if (lanes[u]) {
-        {{ packs.recall("offset[u]") | trim | indent(8) }}
-      }
-    }
+    {{ take(job.reads, packs.recall("offset[u]")) | indent(4) }}
 #pragma unroll
     for (int u = 0; u < U; ++u)
       if (lanes[u]) {

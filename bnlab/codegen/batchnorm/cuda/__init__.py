@@ -1,0 +1,49 @@
+"""Schedules BN on a GPU: which kernels run, on what grid, and why.
+
+There are two families of kernel. In `planes` (inner > 1), neighbouring values share a channel. In
+`columns` (inner = 1), they run through the channels. Each moves 16 bytes an access where it can.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bnlab.codegen.batchnorm.cuda.columns import Columns
+from bnlab.codegen.batchnorm.cuda.family import Family
+from bnlab.codegen.batchnorm.cuda.planes import Planes
+from bnlab.codegen.batchnorm.job import Job
+from bnlab.codegen.expr import (
+    Size,
+    all_of,
+    any_of,
+    ceil_div,
+    ceil_pow2,
+    clamp,
+    equal,
+    floor_div,
+    maximum,
+    minimum,
+    named,
+    select,
+)
+from bnlab.codegen.program import ALIGNED, SHARED_BYTES, SMS, Argument, Buffer, Launch, Strategy
+from bnlab.dtypes import FLOAT64, compute_type
+
+
+def strategies(job: Job) -> Iterator[Strategy]:
+    outer, channels, inner = job.shape
+    pack = 16 // job.variant.dtype.itemsize
+    packable = all_of(ALIGNED, equal(outer * channels * inner % pack, 0))
+    by_column = equal(inner, 1)
+    by_plane = equal(by_column, 0)
+    whole = equal(inner % pack, 0)
+    families: list[tuple[Size, type[Family], int, bool]] = [
+        (all_of(by_column, packable), Columns, pack, False),
+        (all_of(by_plane, packable, whole), Planes, pack, False),
+        (all_of(by_plane, packable, inner >= pack), Planes, pack, True),
+        (by_column, Columns, 1, False),
+        (by_plane, Planes, 1, False),
+    ]
+    for fits, family, lanes, ragged in families:
+        if fits != 0:
+            yield from family(job, lanes, ragged).strategies(fits)
