@@ -1,5 +1,6 @@
 // 32-byte vectors, which the compiler maps to AVX or to pairs of SSE or NEON registers.
 // load and store convert between the stored type and Floats or Doubles, at any alignment.
+#pragma GCC diagnostic ignored "-Wpsabi"  // no vector crosses a library's boundary
 typedef float Floats __attribute__((vector_size(32)));
 typedef double Doubles __attribute__((vector_size(32)));
 template <class V> constexpr int LANES = sizeof(V) / sizeof(V{}[0]);

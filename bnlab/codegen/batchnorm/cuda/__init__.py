@@ -5,29 +5,13 @@ There are two families of kernel. In `planes` (inner > 1), neighbouring values s
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
 
 from bnlab.codegen.batchnorm.cuda.columns import Columns
 from bnlab.codegen.batchnorm.cuda.family import Family
 from bnlab.codegen.batchnorm.cuda.planes import Planes
 from bnlab.codegen.batchnorm.job import Job
-from bnlab.codegen.expr import (
-    Size,
-    all_of,
-    any_of,
-    ceil_div,
-    ceil_pow2,
-    clamp,
-    equal,
-    floor_div,
-    maximum,
-    minimum,
-    named,
-    select,
-)
-from bnlab.codegen.program import ALIGNED, SHARED_BYTES, SMS, Argument, Buffer, Launch, Strategy
-from bnlab.dtypes import FLOAT64, compute_type
+from bnlab.codegen.expr import Size, all_of, equal
+from bnlab.codegen.program import ALIGNED, Strategy
 
 
 def strategies(job: Job) -> Iterator[Strategy]:
