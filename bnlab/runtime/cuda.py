@@ -69,6 +69,7 @@ class Module:
         if name not in self._functions:
             driver = _cupy().cuda.driver
             with _cupy().cuda.Device(self._device.id):
+                _cupy().cuda.runtime.setDevice(self._device.id)  # a new thread has no context until this
                 function = self._module.get_function(name)
                 most = self._device.attributes["MaxSharedMemoryPerBlockOptin"]
                 static = driver.funcGetAttribute(_STATIC_SHARED, function.ptr)
@@ -149,6 +150,7 @@ def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
     modules = _modules.setdefault(program, {})
     if device not in modules:
         modules[device] = _load(render.source(program), device)
+    module = modules[device]
 
     changing = [*program.inputs, *program.outputs, *program.reals, *plan.offsets]
     start = struct.Struct("".join("d" if isinstance(each, Real) else "q" for each in changing))
@@ -171,7 +173,7 @@ def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
             actions.append((_product, (plan, each, frame, index), 0))
         else:
             geometry = (*each.grid, 1, 1)[:3] + (*each.block, 1, 1)[:3]
-            head = modules[device].function(each.name).ptr, *geometry, each.shared
+            head = module.function(each.name).ptr, *geometry, each.shared
             if each.overlaps and _can_overlap(device):
                 actions.append((_overlapping(*head), (), table.ctypes.data))
             else:
@@ -200,7 +202,7 @@ def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
             if before != device:
                 set_device(before)
 
-    run.tables = tables  # type: ignore[attr-defined]  # the launches point into these
+    run.needs = tables, module  # type: ignore[attr-defined]  # the launches point into these
     return run
 
 

@@ -3,6 +3,7 @@
 CuPy could do this, but it always flushes subnormal numbers to zero.
 """
 
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from bnlab.optional import require
 from bnlab.runtime.cache import cached
 
 _PACKAGE = "'cuda-core[cu13]' (or cu12, to match the driver)"
+# cuda.core swaps modules as it loads, so Python's own import lock lets a second thread see half of it.
+_importing = threading.Lock()
 
 
 @cache
@@ -40,7 +43,8 @@ def build(
 ) -> Any:
     """A cuda.core ObjectCode, uncached. `options` are those of cuda.core.ProgramOptions."""
     version()
-    core = require("cuda.core", "Compiling CUDA", _PACKAGE)
+    with _importing:
+        core = require("cuda.core", "Compiling CUDA", _PACKAGE)
     if headers("cudart") is None and "#include <cuda_" in source:
         raise BackendError("CUDA's headers were not found. Install them: pip install 'cuda-toolkit[cudart]'")
     folders = [folder for folder in map(headers, libraries) if folder]

@@ -21,10 +21,10 @@ class Tuning(NamedTuple):
 TUNINGS = {
     ("planes", "forward", 4): Tuning(2, 4, 32, 16, 4, 16, 512, 8),
     ("planes", "forward", 2): Tuning(4, 4, 32, 16, 4, 16, 512, 8),
-    ("planes", "backward", 4): Tuning(2, 4, 32, 16, 4, 16, 512, 8),
-    ("planes", "backward", 2): Tuning(4, 4, 32, 16, 4, 16, 512, 8),
+    ("planes", "backward", 4): Tuning(2, 2, 0, 0, 4, 16, 512, 8),
+    ("planes", "backward", 2): Tuning(4, 2, 0, 0, 4, 16, 512, 8),
     ("columns", "forward", 4): Tuning(2, 4, 32, 8, 2, 64, 512, 8),
     ("columns", "forward", 2): Tuning(4, 4, 32, 8, 2, 64, 512, 8),
-    ("columns", "backward", 4): Tuning(2, 4, 32, 8, 2, 64, 512, 8),
-    ("columns", "backward", 2): Tuning(4, 4, 32, 8, 2, 64, 512, 8),
+    ("columns", "backward", 4): Tuning(4, 4, 32, 0, 2, 64, 512, 8),
+    ("columns", "backward", 2): Tuning(4, 2, 32, 0, 2, 64, 512, 8),
 }
