@@ -16,10 +16,6 @@ from typing import Any
 import bnlab
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def child_environment(**variables: str) -> dict[str, str]:
     """For a Python that must import this same bnlab, whether or not it is installed."""
     paths = [str(Path(bnlab.__file__).parents[1]), os.environ.get("PYTHONPATH")]

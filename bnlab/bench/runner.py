@@ -16,9 +16,10 @@ from bnlab import peers
 from bnlab.bench import record as records
 from bnlab.bench import startup
 from bnlab.bench.cases import PEERS, Case, library_of
-from bnlab.bench.process import Worker, usable_cores
+from bnlab.bench.process import Worker
 from bnlab.errors import BackendError
 from bnlab.runtime import backends
+from bnlab.runtime.threads import usable_cores
 
 _CRASHES_FORGIVEN = 2
 _BYTES_A_WORKER = 3 * 2**30

@@ -15,6 +15,10 @@ _FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
 _chosen: int | None = None
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def get_num_threads() -> int:
     """What set_num_threads set; else BNLAB_NUM_THREADS, OMP_NUM_THREADS, or the cores that we may use."""
     if _chosen is not None:
@@ -22,7 +26,7 @@ def get_num_threads() -> int:
     for variable in ("BNLAB_NUM_THREADS", "OMP_NUM_THREADS"):
         if (text := os.environ.get(variable, "").strip()).isdecimal() and int(text):
             return min(int(text), MAX_THREADS)
-    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, MAX_THREADS)
+    return min(usable_cores(), MAX_THREADS)
 
 
 def set_num_threads(count: int) -> None:
