@@ -40,9 +40,9 @@ def build(source: str, name: str, arch: str) -> tuple[bytes, str, tuple[signatur
         code = nvrtc.build(text, arch, names=(name, report), libraries=("cudart", "cccl"))
     except CompileError as error:
         raise CompileError(explain(str(error), source)) from None
-    codes = [int(digits) for digits in re.findall(rb"L[my](\d+)E", code.symbol_mapping[report])]
+    codes = [int(digits) for digits in re.findall(r"L[my](\d+)E", code.symbols[report])]
     names = kernels(source).get(signature.plain(name), [])
-    return code.code, code.symbol_mapping[name].decode(), signature.decode(codes, names)
+    return code.cubin, code.symbols[name], signature.decode(codes, names)
 
 
 @cache

@@ -32,26 +32,15 @@ def every_kernel(dtype):
     return replace(programs[0], steps=tuple(step for each in programs for step in each.steps))
 
 
-def compiled(source, arch):
-    """The PTX and ptxas's report, from one run of NVRTC."""
-    api = pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
-    options = [f"-arch=sm_{arch}", "-std=c++17", "--ptxas-options=-v", f"-I{nvrtc.headers()}"]
-    _, handle = api.nvrtcCreateProgram(source.encode(), b"bn.cu", 0, [], [])
-    (status,) = api.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
-    api.nvrtcGetProgramLog(handle, log := bytearray(api.nvrtcGetProgramLogSize(handle)[1]))
-    assert status == 0, log.decode()
-    api.nvrtcGetPTX(handle, ptx := bytearray(api.nvrtcGetPTXSize(handle)[1]))
-    api.nvrtcDestroyProgram(handle)
-    return ptx.decode(), log.decode()
-
-
 @pytest.mark.parametrize("arch", [75, 90])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_kernel_compiles_with_no_spill_and_wide_accesses(dtype, arch):
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
     kernels = every_kernel(dtype)
     texts = {name: function.text for function, name in kernels.functions.items()}
     names = set(texts)
-    ptx, log = compiled(render.source(kernels), arch)
+    built = nvrtc.build(render.source(kernels), f"sm_{arch}", options=["--ptxas-options=-v"])
+    ptx, log = built.ptx, built.log
     assert "warning" not in log
 
     bodies = dict(re.findall(r"\.entry (\w+)(.*?)\n}\n", ptx, re.S))

@@ -40,7 +40,7 @@ def test_every_kernel_unfused(backend):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_nvrtc_compiles_every_variant(dtype, arch):
-    pytest.importorskip("cuda.core", reason="needs NVRTC")
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
     source = bnlab.compile(every_kernel(dtype)[0]).source("cuda")
     for kernel in ("dense_chain2", "dense_", "product_", "bn_line", "_packs", "softmax_block", "mean_block"):
         assert kernel in source

@@ -37,7 +37,7 @@ def test_parameters_come_from_the_compiler():
 
 
 def test_nvrtc_sees_the_same_signature():
-    pytest.importorskip("cuda.core", reason="needs NVRTC")
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
     for name in "mine::scale", "values":
         cubin, symbol, parameters = on_cuda.build(SOURCE, name, "sm_75")
@@ -155,7 +155,7 @@ def test_threads_and_forked_children():
 
 
 def test_a_gpu_kernel_finds_the_headers_of_libcudacxx():
-    pytest.importorskip("cuda.core", reason="needs NVRTC")
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
     if not nvrtc.headers("cccl"):
         pytest.skip("cuda-toolkit[cccl] is not installed")
     source = "#include <cuda/std/cstdint>\n__global__ void k(cuda::std::int32_t* y) { *y = 1; }"
