@@ -4,6 +4,7 @@ import datetime
 import hashlib
 import json
 import re
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import bnlab
 from bnlab.bench.cases import library_of
 from bnlab.errors import InputError
+from bnlab.graph.writing import write_files
 
 Record = dict[str, Any]
 BENCH, CARD = "bnlab-bench-1", "bnlab-gpu-1"
@@ -53,10 +55,7 @@ def load_bench(path: Path) -> Record:
 
 def save(record: Record, path: Path) -> None:
     """Whole or not at all, so that a kill loses one case at most."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.new")
-    aside.write_text(_dump(record) + "\n")
-    aside.replace(path)
+    write_files({path: f"{_dump(record)}\n".encode()}, make_folders=True)
 
 
 def _dump(value: Any, depth: int = 0) -> str:
@@ -80,7 +79,7 @@ def begin(
             )
         return old
     if old:
-        path.replace(path.with_name(f"{path.name}.old"))
+        shutil.copy(path, path.with_name(f"{path.name}.old"))  # with its mode
     return new
 
 

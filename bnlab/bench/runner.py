@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from bnlab import peers
 from bnlab.bench import record as records
 from bnlab.bench import startup
@@ -20,6 +18,7 @@ from bnlab.bench.process import Worker
 from bnlab.errors import BackendError
 from bnlab.runtime import backends
 from bnlab.runtime.threads import usable_cores
+from bnlab.show.progress import progress_bar
 
 _CRASHES_FORGIVEN = 2
 _BYTES_A_WORKER = 3 * 2**30
@@ -65,7 +64,7 @@ def run(cases: Sequence[Case], settings: Settings, path: Path, resume: bool = Fa
         record["pending"] = pending
         records.save(record, path)
         _wait_for(warmers, sum(map(len, shares)))
-        progress = stack.enter_context(tqdm(total=len(pending), desc="timing", disable=None, leave=False))
+        progress = stack.enter_context(progress_bar(total=len(pending), desc="timing"))
         for text, row in _rows(worker, record, settings, rivals, deadline):
             record["rows"][text] = {"peers": rivals, **row}
             record["pending"].remove(text)
@@ -157,7 +156,7 @@ def _shares(pending: list[str], settings: Settings, rivals: list[str]) -> list[l
 
 
 def _wait_for(warmers: list[Worker], total: int) -> None:
-    with tqdm(total=total, desc="compiling", disable=None, leave=False) as progress:
+    with progress_bar(total=total, desc="compiling") as progress:
 
         def drain(worker: Worker) -> None:
             for _ in worker.events():

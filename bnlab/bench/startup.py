@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from bnlab.bench.process import child_environment
 from bnlab.dtypes import FLOAT32
+from bnlab.show.progress import progress_bar
 
 _WIDTH, _BLOCKS = 128, 20  # ResNet-18 has 20 BN layers
 _TIMED = "import time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
@@ -79,7 +79,9 @@ def measure(backend: str, threads: int, rounds: int) -> list[dict[str, Any]]:
         for what, line in COMMANDS.items():
             sizes = {"seconds": 1, "ten_times": 10} if "{n}" in line or "{budget}" in line else {"seconds": 1}
             plan.append((f"bnlab {what}", None, {key: partial(command, line, n) for key, n in sizes.items()}))
-        return [_row(*entry, rounds) for entry in tqdm(plan, desc="timing", disable=None, leave=False)]
+        return [
+            _row(what, target, clocks, rounds) for what, target, clocks in progress_bar(plan, desc="timing")
+        ]
 
 
 def _row(

@@ -79,7 +79,7 @@ def _run(targets: list[str], live: dict[str, Any], saved: dict[str, Any], common
         raise InputError("Give one thing to check, or several files of saved arrays.")
     _refuse(saved, "code, which is run on the suite's own cases")
     thing, options = load_target(targets[0])
-    report = check(thing, progress=sys.stderr.isatty(), **common, **(options | live))
+    report = check(thing, **common, **(options | live))
     report.target = targets[0]
     return report
 

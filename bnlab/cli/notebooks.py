@@ -1,3 +1,4 @@
+import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +7,7 @@ from typing import Annotated
 import typer
 
 from bnlab.cli import JsonOption, finish
-from bnlab.errors import InputError
+from bnlab.graph.writing import write_files
 from bnlab.show import Document, Report, Table
 from bnlab.zoo import data_path
 
@@ -35,25 +36,13 @@ def command(
 ) -> None:
     """Copy the course into a folder. A file that is already there is never overwritten."""
     sources = sorted(data_path("notebooks").glob("*.ipynb"))
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        states = {source.name: _copy(source.read_bytes(), directory / source.name) for source in sources}
-    except OSError as error:
-        raise InputError(
-            f"Can't write the course into '{directory}': {error.strerror}. Name a folder you can write to."
-        ) from error
+    course = {directory / source.name: source.read_bytes() for source in sources}
+    states = {path.name: _state(path, content) for path, content in course.items()}
+    write_files({path: course[path] for path in course if states[path.name] == "written"}, make_folders=True)
     finish(Copied(directory.absolute(), states), as_json)
 
 
-def _copy(content: bytes, target: Path) -> str:
-    try:
-        file = target.open("xb")
-    except FileExistsError:
-        return "current" if target.is_file() and target.read_bytes() == content else "kept"
-    try:
-        with file:
-            file.write(content)
-    except BaseException:
-        target.unlink()  # or the next run would take half a file for the user's edit
-        raise
-    return "written"
+def _state(path: Path, content: bytes) -> str:
+    if not os.path.lexists(path):
+        return "written"
+    return "current" if path.is_file() and path.read_bytes() == content else "kept"

@@ -2,7 +2,6 @@
 
 import math
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,8 +9,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
-from bnlab.errors import InputError, ModelError
+from bnlab.errors import ModelError
 from bnlab.graph.outline import MAX_BYTES, check_file
+from bnlab.graph.writing import write_files
 
 __all__ = ["MAX_BYTES", "byte_size", "read", "read_side_files", "side_file", "write"]
 
@@ -87,19 +87,8 @@ def _locate(tensor: onnx.TensorProto, model_path: Path | None) -> tuple[Path, in
 
 def write(content: onnx.ModelProto | bytes, path: Path) -> None:
     """Write one file, whole or not at all."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"Can't write '{path}': it is a folder or a device. Name a file.")
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        try:
-            partial.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"Can't write '{path}': {error.strerror}. Choose a file in a writable folder with free space."
-        ) from error
+        write_files({path: content if isinstance(content, bytes) else content.SerializeToString()})
     except EncodeError as error:
         raise ModelError(
             f"Can't write '{path}': one ONNX file holds under 2 GiB. Split the model."

@@ -1,14 +1,12 @@
 """`bnlab.check`: run anyone's BatchNorm through the conformance suite, and say why it fails."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from tqdm import tqdm
-
 from bnlab.errors import InputError
+from bnlab.show.progress import progress_bar
 from bnlab.verify import conventions, tally
 from bnlab.verify.adapters import adapt
 from bnlab.verify.cases import Case
@@ -106,7 +104,7 @@ def _examine(lab: Lab, entries: list[Entry], budget: int, report: CheckReport, p
     failures: list[Case] = []
     misread: set[int] = set()
     weights = [entry.case.size + 20_000 for entry in entries]
-    with tqdm(total=sum(weights), disable=not progress, file=sys.stderr, leave=False, bar_format=_BAR) as bar:
+    with progress_bar(total=sum(weights), show=progress, bar_format=_BAR) as bar:
         for number, (entry, weight) in enumerate(zip(entries, weights, strict=True)):
             if lab.exhausted and failures:
                 report.note(

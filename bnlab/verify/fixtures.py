@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.errors import InputError
+from bnlab.graph.writing import write_files
 from bnlab.verify import modes, tolerance
 from bnlab.verify.difference import Array
 from bnlab.verify.modes import TENSORS, Inputs, one_of
@@ -63,9 +64,7 @@ def write_fixtures(
             f"{changed[0]} exists and differs, so nothing was written. Use another folder, or "
             "overwrite it (--force)."
         )
-    for path, data in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+    write_files(files, make_folders=True)
     return list(files)
 
 

@@ -28,7 +28,7 @@ def test_the_default_arguments_and_the_progress_bar(capsys):
     assert bnlab.check(spy, budget=3000, ranks=(2, 4)).ok
     assert {len(shape) for shape in seen} == {2, 4}
     assert 2000 < max(map(math.prod, seen)) <= 3000
-    assert "%|" in capsys.readouterr().err
+    assert not capsys.readouterr().err  # no bar in a log
 
 
 def test_the_suite_reaches_the_known_limits():

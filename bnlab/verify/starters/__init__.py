@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from bnlab.errors import InputError
+from bnlab.graph.writing import write_files
 from bnlab.verify.modes import mode_named
 
 _TEMPLATES = {".py": "starter.py.j2", ".cu": "native.j2", ".c": "native.j2"}
@@ -28,11 +29,9 @@ def starter(suffix: str, mode: str = "inference") -> str:
 def write_starter(path: Path, mode: str = "inference") -> str:
     """Writes a new file, and returns the commands that check it."""
     text = starter(path.suffix, mode)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError as error:
-        raise InputError(f"{path} exists already, and was left alone. Choose another name.") from error
+    if path.exists():
+        raise InputError(f"{path} exists already, and was left alone. Choose another name.")
+    write_files({path: text.encode()})
     library = str(path.with_suffix(".so"))
     target = {".py": f"{path}:batch_norm", ".cu": str(path), ".c": f"{library}:batch_norm"}[path.suffix]
     build = (
