@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -90,6 +90,7 @@ def command(
     names = compiled.output_names
     if output:
         _check_destination(output, len(names), [str(model), *arguments, *([str(expect)] if expect else [])])
+    expected = _read_expected(expect, names) if expect else None
     results = compiled(**read_inputs(arguments, compiled.input_names))
     arrays = dict(zip(names, results if isinstance(results, tuple) else (results,), strict=True))
     if output:
@@ -98,17 +99,20 @@ def command(
         Output(name, y.shape, str(y.dtype), int((y != y).sum()), y.flat[:_SHOWN].astype(float).tolist())
         for name, y in arrays.items()
     ]
-    comparison = _compare(arrays, expect) if expect else None
+    comparison = bnlab.compare(arrays, expected) if expected else None
     finish(Run(compiled.plan.backend, summary, output, compiled.plan if plan else None, comparison), as_json)
 
 
-def _compare(arrays: Mapping[str, Any], expected: Path) -> Report:
-    from bnlab.verify.files import load_array
+def _read_expected(path: Path, names: Sequence[str]) -> dict[str, Any]:
+    from bnlab.verify.files import Ordered, arrange, load_arrays
 
-    numbered = [expected / f"output_{i}.pb" for i in range(len(arrays))]  # ONNX's test data
-    if all(file.exists() for file in numbered):
-        return bnlab.compare(arrays, dict(zip(arrays, map(load_array, numbered), strict=True)))
-    return bnlab.compare(arrays, expected)
+    found = load_arrays(path, "output")
+    if (paired := arrange(Ordered(found) if len(found) == 1 else found, names)) is None:
+        raise InputError(
+            f"The model's outputs are {list(names)}, but {path} holds {list(found)}. Save one array under "
+            "each output's name, or number them output_0, output_1, ..."
+        )
+    return paired
 
 
 def _check_destination(path: Path, outputs: int, sources: list[str]) -> None:

@@ -6,20 +6,16 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from bnlab.dtypes import FLOAT64, FLOATS
 from bnlab.errors import InputError
 from bnlab.show import Block, Document, Report, Table, Text, jsonable, verdict
 from bnlab.show.errormap import ErrorMap
-from bnlab.verify import traits
-from bnlab.verify.difference import Array, Difference, by_channel, measure
-from bnlab.verify.files import load_arrays
+from bnlab.verify import rounding, traits
+from bnlab.verify.difference import Array, Difference, measure
+from bnlab.verify.files import Arrays, Ordered, arrange, load_arrays, numbered
 from bnlab.verify.regions import locate
-
-# The default tolerance in machine epsilons, by item size. Halves are computed in float32 and rounded once.
-_EPSILONS = {2: 2, 4: 32, 8: 256}
 
 
 @dataclass(frozen=True)
@@ -57,25 +53,27 @@ def compare(
 ) -> Comparison:
     """Compare arrays, tuples or dicts of arrays, or the files that hold them. NaN never passes.
 
-    By default an element may be off by a few roundings of the coarser dtype, relative to the largest
-    expected value of its channel. With `rtol` or `atol` it may be off by `atol + rtol * |expected|`.
+    By default an element may be off by what rounding in the coarser dtype explains, relative to its own
+    size and the typical size around it. With `rtol` or `atol` it may be off by `atol + rtol * |expected|`.
+    Named arrays pair by name, and sequences in order.
     Shapes must be equal: nothing is broadcast.
     """
     for name, value in (("rtol", rtol), ("atol", atol)):
         if value is not None and not (isinstance(value, Real) and 0 <= float(value) < np.inf):
             raise InputError(f"{name} is {value!r}. Give a finite tolerance of 0 or more.")
-    outputs, causes, rules = [], [], {}
+    outputs, causes, rules = [], [], dict[str, list[str]]()
     for name, a, e in _pairs(_named(actual, "actual"), _named(expected, "expected")):
         if e.ndim > 1 and a.shape == e.shape:
             if not -e.ndim <= channel_axis < e.ndim:
                 raise InputError(f"channel_axis is {channel_axis}, but {name} has {e.ndim} axes.")
             a, e = np.moveaxis(a, channel_axis, 1), np.moveaxis(e, channel_axis, 1)
         allowed, rule = _allowed(a, e, rtol, atol)
-        rules[rule] = True
+        rules.setdefault(rule, []).append(name)
         difference = measure(name, a, e, allowed)
         outputs.append(difference.with_channels_on(channel_axis))
         causes += _describe(difference, a, e, allowed)
-    return Comparison(outputs, causes, "; ".join(rules))
+    words = (rule + f" for {', '.join(names)}" * (len(rules) > 1) for rule, names in rules.items())
+    return Comparison(outputs, causes, "; ".join(words))
 
 
 def difference_table(outputs: Sequence[Difference]) -> Table:
@@ -124,44 +122,35 @@ def host_array(value: Any, what: str) -> Array:
     return array
 
 
-def _named(value: Any, what: str) -> dict[str, Array]:
+def _named(value: Any, what: str) -> Arrays:
     if isinstance(value, str | os.PathLike):
         return load_arrays(value)
     if isinstance(value, Mapping):
-        return {str(name): host_array(item, f"{what}[{name!r}]") for name, item in value.items()}
-    if isinstance(value, list | tuple) and value and all(getattr(item, "ndim", 0) for item in value):
-        return {f"output {i}": host_array(item, f"{what}[{i}]") for i, item in enumerate(value)}
-    return {"output": host_array(value, what)}
+        return numbered({str(name): host_array(item, f"{what}[{name!r}]") for name, item in value.items()})
+    if isinstance(value, list | tuple) and any(hasattr(item, "ndim") and item.ndim for item in value):
+        names = getattr(value, "_fields", None) or [f"output {i}" for i in range(len(value))]
+        return Ordered({names[i]: host_array(item, f"{what}[{i}]") for i, item in enumerate(value)})
+    return Ordered(output=host_array(value, what))
 
 
-def _pairs(actual: dict[str, Array], expected: dict[str, Array]) -> list[tuple[str, Array, Array]]:
-    if expected and actual.keys() == expected.keys():
-        return [(name, actual[name], array) for name, array in expected.items()]
-    unnamed = any(all(name.startswith("output") for name in side) for side in (actual, expected))
-    if expected and len(actual) == len(expected) and (len(actual) == 1 or unnamed):
-        return [(name, a, e) for a, (name, e) in zip(actual.values(), expected.items(), strict=True)]
+def _pairs(actual: Arrays, expected: Arrays) -> list[tuple[str, Array, Array]]:
+    if len(actual) == 1 and isinstance(expected, Ordered):
+        actual = Ordered(actual)
+    in_order = isinstance(expected, Ordered) or len(expected) == 1
+    if expected and (in_order or actual.keys() == expected.keys()):
+        if (paired := arrange(actual, list(expected))) is not None:
+            return [(name, paired[name], array) for name, array in expected.items()]
     raise InputError(
         f"Can't pair the arrays: actual has {list(actual)} and expected has {list(expected)}. "
-        "Give both the same names, or compare one pair at a time."
+        "Named arrays pair only by name: give both the same names, or compare one pair at a time."
     )
 
 
 def _allowed(actual: Array, expected: Array, rtol: float | None, atol: float | None) -> tuple[Array, str]:
+    if rtol is None and atol is None:
+        return rounding.allowed(actual, expected)
     size = np.nan_to_num(np.abs(expected.astype(FLOAT64)), posinf=0)
-    if rtol is not None or atol is not None:
-        return (atol or 0) + (rtol or 0) * size, f"{atol or 0:g} + {rtol or 0:g} * |expected|"
-    kinds = [ml_dtypes.finfo(a.dtype) for a in (actual, expected) if a.dtype in FLOATS]
-    if not kinds or not size.size:
-        return np.zeros(()), "none, for values that are exact"
-    coarse = max(kinds, key=lambda kind: float(kind.eps))
-    relative = _EPSILONS[coarse.bits // 8] * float(coarse.eps)
-    largest = size.max()
-    if size.ndim > 1 and size.size >= 8 * size.shape[1]:
-        # A small channel is judged by its own size, unless a ReLU has left it a few values near zero.
-        rows = by_channel(size)
-        largest = np.where(rows.all(axis=1), rows.max(axis=1), largest).reshape(-1, *[1] * (size.ndim - 2))
-    allowed = relative * largest + float(coarse.smallest_subnormal)
-    return allowed, f"{relative:.2g} of the largest expected value in the channel ({coarse.dtype})"
+    return (atol or 0) + (rtol or 0) * size, f"{atol or 0:g} + {rtol or 0:g} * |expected|"
 
 
 def _describe(difference: Difference, actual: Array, expected: Array, allowed: Array) -> list[str]:

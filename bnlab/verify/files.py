@@ -1,8 +1,10 @@
 """Reads arrays that other programs saved: .npy, .npz and ONNX .pb. Pickles are never loaded."""
 
 import os
+import re
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -19,13 +21,37 @@ _REMEDY = "Save plain arrays with numpy.save, numpy.savez or onnx.save_tensor."
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
-def load_arrays(path: str | os.PathLike[str]) -> Arrays:
-    """The arrays in a file, or in the files of a folder, by name. A lone array takes its file's stem."""
+class Ordered(Arrays):
+    """Arrays in an order that their author stated. Only these may pair by position."""
+
+
+def load_arrays(path: str | os.PathLike[str], role: str | None = None) -> Arrays:
+    """The arrays in a file, or in the files of a folder, by name. A lone array takes its file's stem.
+
+    From a folder of ONNX's test data, `role` picks the "input" or the "output" files.
+    """
     path = Path(path)
     try:
-        return _folder(path) if path.is_dir() else _file(path)
+        return _folder(path, role) if path.is_dir() else _file(path)
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
+
+
+def numbered(arrays: Arrays) -> Arrays:
+    """The same arrays, as `Ordered` if their names only count them, like arr_0 and arr_1."""
+    order = _counted(list(arrays))
+    return Ordered({name: arrays[name] for name in order}) if order else arrays
+
+
+def arrange(arrays: Arrays, names: Sequence[str]) -> Arrays | None:
+    """One array for each name: by name, or else in a stated order that no name contradicts."""
+    if arrays.keys() == set(names):
+        return {name: arrays[name] for name in names}
+    if not isinstance(arrays, Ordered) or len(arrays) != len(names):
+        return None
+    if any(own != name and own in names for own, name in zip(arrays, names, strict=True)):
+        return None
+    return dict(zip(names, arrays.values(), strict=True))
 
 
 def load_array(path: str | os.PathLike[str]) -> NDArray[Any]:
@@ -38,17 +64,31 @@ def load_array(path: str | os.PathLike[str]) -> NDArray[Any]:
     return next(iter(arrays.values()))
 
 
-def _folder(folder: Path) -> Arrays:
+def _counted(names: list[str]) -> list[str] | None:
+    for prefix in ("arr_", "input_", "output_", "input", "output", ""):
+        for first in (0, 1):
+            if set(order := [f"{prefix}{first + i}" for i in range(len(names))]) == set(names):
+                return order
+    return None
+
+
+def _folder(folder: Path, role: str | None) -> Arrays:
     files = [f for f in folder.iterdir() if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
+    files = [f for f in files if re.fullmatch(rf"{role}_\d+\.pb", f.name)] or files
     if not files:
         raise InputError(f"{folder} holds no .npy, .npz or .pb file. Name the folder that has the arrays.")
     arrays: Arrays = {}
-    for file in sorted(files, key=lambda f: (len(f.name), f.name)):  # input_2 comes before input_10
+    # input_2 comes before input_10
+    for file in sorted(files, key=lambda f: re.sub(r"\d+", lambda digits: digits[0].zfill(20), f.name)):
         found = _file(file)
+        if role and file.suffix == ".pb" and list(found) == [file.stem] and _counted([f.stem for f in files]):
+            found = {file.name: found[file.stem]}  # a position, even if the model has a value of that name
         if twice := found.keys() & arrays.keys():
             raise InputError(f"Two files in {folder} hold an array called {min(twice)!r}. Move one of them.")
         arrays |= found
-    return arrays
+    if len(arrays) == len(files) and _counted([file.stem for file in files]):
+        return Ordered(arrays)
+    return numbered(arrays)
 
 
 def _file(path: Path) -> Arrays:
@@ -66,7 +106,8 @@ def _file(path: Path) -> Arrays:
         raise InputError(f"{path} is not a .npy, .npz or ONNX .pb file. {_REMEDY}")
     if not arrays:
         raise InputError(f"{path} holds no arrays. {_REMEDY}")
-    return {name: _numbers(array, f"{name!r} in {path}") for name, array in arrays.items()}
+    arrays = {name: _numbers(array, f"{name!r} in {path}") for name, array in arrays.items()}
+    return numbered(arrays) if start.startswith(b"PK") else Ordered(arrays)
 
 
 def _numpy(path: Path) -> Arrays:

@@ -1,0 +1,132 @@
+"""The error that rounding can explain when only the outputs are known. docs/tolerances.md gives the rule."""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, compute_type
+from bnlab.verify.difference import Array
+
+
+class Limits(NamedTuple):
+    """Errors as a share of an element's scale, set by measuring trained networks."""
+
+    median: float  # of the elements that differ
+    tail: float  # times that median, for any one element
+    worst: float
+
+
+LIMITS = {  # from the coarsest type
+    BFLOAT16: Limits(2**-6, 24, 2**-4),
+    FLOAT16: Limits(2**-8, 24, 2**-4),
+    FLOAT32: Limits(2**-15, 2048, 2**-10),
+    FLOAT64: Limits(2**-37, 2048, 2**-32),
+}
+_ORDINARY = 16  # no magnitude up to this counts as huge
+_CHANCE = 1e-4  # a pattern of magnitudes that is less likely than this is taken as real
+
+
+def allowed(actual: Array, expected: Array) -> tuple[Array, str]:
+    """A bound for each element, and the rule in words."""
+    dtype = next((dtype for dtype in LIMITS if dtype in (actual.dtype, expected.dtype)), None)
+    if dtype is None or not expected.size or actual.shape != expected.shape:
+        return np.zeros(()), "none, for values that are exact"
+    limits = LIMITS[dtype]
+    with np.errstate(all="ignore"):
+        a, e = actual.astype(FLOAT64), expected.astype(FLOAT64)
+        scale = scale_of(e)
+        probabilities = all(-side.min() * 2**20 < side.max() <= 1 + 2**-20 for side in (a, e))
+        floor = float(ml_dtypes.finfo(dtype).smallest_subnormal) + _cancellation(a, e, dtype, probabilities)
+        errors = np.abs(a - e) / scale
+        if probabilities:  # they take on their logits' absolute error, except where they saturate
+            limits = Limits(max(limits.median, limits.worst / 8), np.inf, limits.worst)
+            errors /= np.maximum(1, np.log(e.max() / scale) / 2)
+        errors = errors[floor < limits.median * scale]
+    # The longer a computation, the larger its usual error, and the further its worst lies from that.
+    small = errors[(errors > 0) & (errors <= limits.worst)]
+    median = float(np.median(small)) if small.size else 0
+    share = limits.median
+    if 0 < median <= limits.median:
+        share = float(np.clip(limits.tail * median, limits.median, limits.worst))
+    return share * scale + floor, f"{share:.2g} of |expected| plus the typical size around it ({dtype})"
+
+
+def scale_of(expected: Array) -> Array:
+    """Each element's magnitude, plus the typical one around it: a sum near zero errs as its terms do."""
+    size = np.nan_to_num(np.abs(expected), posinf=0)
+    gaps = _gaps(size)
+    groups = np.searchsorted(gaps, size)
+    typical = np.zeros(size.shape)
+    for group in range(len(gaps) + 1):
+        members = groups == group
+        judged = members | (groups < group) & _strays(size, members) if group else members
+        np.copyto(typical, _typical(size * members, size.max()), where=judged)
+    return np.minimum(size + typical, np.finfo(FLOAT64).max)
+
+
+def _gaps(size: Array) -> Array:
+    """The magnitudes after which only huge ones follow, as a mask's -1e9 follows the logits.
+
+    Among values spread evenly about zero, the next is r times the k-th smallest with probability r^-k.
+    """
+    ordered = np.unique(size)
+    ratios = ordered[1:] / ordered[:-1]
+    chances = ratios ** -np.maximum(np.cumsum(ordered[:-1] > 0), 1)
+    return np.asarray(ordered[:-1][(chances < _CHANCE) & (np.minimum(ratios, ordered[1:]) > _ORDINARY)])
+
+
+def _strays(size: Array, huge: Array) -> Array:
+    """The slices that huge values fill. Unlike a mask, a large channel has small values of its own."""
+    filled = np.zeros(size.shape, bool)
+    if size[huge].min() < np.quantile(size[huge], 0.5, method="lower") / 4:
+        for axis in range(size.ndim):
+            others = tuple(other for other in range(size.ndim) if other != axis or size.ndim == 1)
+            filled |= huge.sum(others, keepdims=True) > 0.8 * (size > 0).sum(others, keepdims=True)
+    return filled
+
+
+def _typical(size: Array, largest: float) -> Array:
+    """The median, times a factor for each sample, channel, row and column that stands apart from it."""
+    unknown = np.asarray(min(largest, _ORDINARY))  # zeros say nothing of their terms
+    live = np.unique(size[size > min(size.max(), 1) * 2**-24])  # dead units may be the majority
+    if not live.size:
+        return unknown
+    typical = np.asarray(live[(live.size - 1) // 2])
+    for axis, length in enumerate(size.shape):
+        if 1 < length < size.size:
+            slices = np.sort(np.moveaxis(size / typical, axis, 0).reshape(length, -1))
+            nonzero, distinct = np.count_nonzero(slices, axis=1), _distinct(slices)
+            medians = slices[np.arange(length), -(nonzero // 2) - 1]
+            # A ReLU may leave k values of an ordinary channel, all small by chance.
+            factors = np.clip(1, medians, slices[:, -1] * _CHANCE ** (-1 / distinct))
+            factors = factors.reshape(-1, *[1] * (size.ndim - axis - 1))
+            typical = np.where(factors > 0, typical * factors, np.minimum(typical, unknown))
+    return typical
+
+
+def _distinct(rows: Array) -> Array:
+    """How many different nonzero values each sorted row holds."""
+    return np.asarray((rows[:, 1:] != rows[:, :-1]).sum(axis=1) + (rows[:, 0] > 0))
+
+
+def _cancellation(actual: Array, expected: Array, dtype: DType, probabilities: bool) -> Array:
+    """Activations that subtract from 1 err by roundings of 1, however small the result.
+
+    GELU, ELU and log-softmax do so where they are negative. A sigmoid computed as 0.5 + p(x), as
+    onnxruntime's is, gives whole multiples of the spacing below 0.5.
+    """
+    eps = float(np.finfo(compute_type(dtype)).eps)
+    if probabilities:
+        return np.asarray(4 * eps * (_multiples(actual, eps / 4) | _multiples(expected, eps / 4)))
+    error = 4 * eps * min(1, 64 * np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+    # A channel that is as tiny on the positive side is small, and not saturated.
+    peaks = expected.max(axis=tuple(axis for axis in range(expected.ndim) if axis != 1), keepdims=True)
+    return np.asarray(error * ((np.maximum(actual, expected) <= 0) & ((peaks <= 0) | (peaks > error))))
+
+
+def _multiples(values: Array, step: float) -> Array:
+    """Which values are multiples of `step`, if more of the small ones are than chance would make so."""
+    whole = values / step % 1 == 0
+    small = whole[(values > 0) & (values < 2**-6)]
+    return np.asarray(whole & (4 * small.sum() >= small.size))
