@@ -136,10 +136,9 @@ def _named(value: Any, what: str) -> Arrays:
 def _pairs(actual: Arrays, expected: Arrays) -> list[tuple[str, Array, Array]]:
     if len(actual) == 1 and isinstance(expected, Ordered):
         actual = Ordered(actual)
-    in_order = isinstance(expected, Ordered) or len(expected) == 1
-    if expected and (in_order or actual.keys() == expected.keys()):
-        if (paired := arrange(actual, list(expected))) is not None:
-            return [(name, paired[name], array) for name, array in expected.items()]
+    pairable = isinstance(expected, Ordered) or len(expected) == 1 or actual.keys() == expected.keys()
+    if pairable and (paired := arrange(actual, list(expected))):
+        return [(name, paired[name], array) for name, array in expected.items()]
     raise InputError(
         f"Can't pair the arrays: actual has {list(actual)} and expected has {list(expected)}. "
         "Named arrays pair only by name: give both the same names, or compare one pair at a time."
