@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,7 +25,7 @@ class BoundsReport(Report):
 
     def document(self) -> Document:
         rows = [
-            [output["name"], index, f"{low:.9g}", f"{high:.9g}"]
+            [output["name"], index, _digits(low, ROUND_FLOOR), _digits(high, ROUND_CEILING)]
             for output in self.outputs
             for index, low, high in zip(
                 range(_SHOWN), output["lower"].flat, output["upper"].flat, strict=False
@@ -58,12 +59,14 @@ def command(
     from bnlab.graph.network import Network
 
     network = Network(model)
-    limits = zip(
-        network.graph.outputs, limits_of(network, _limit(lower), _limit(upper), intervals), strict=True
-    )
-    outputs = [{"name": value.name, "lower": low, "upper": high} for value, (low, high) in limits]
-    exact = not (network.nonlinear or intervals)
+    limits, exact = limits_of(network, _limit(lower), _limit(upper), intervals)
+    named = zip(network.graph.outputs, limits, strict=True)
+    outputs = [{"name": value.name, "lower": low, "upper": high} for value, (low, high) in named]
     finish(BoundsReport(exact, outputs, affine.equations(model) if equations else []), as_json)
+
+
+def _digits(bound: float, outward: str) -> str:
+    return f"{float(Context(9, outward).create_decimal(bound)):.9g}"
 
 
 def _limit(text: str) -> Any:

@@ -12,6 +12,7 @@ from bnlab.errors import InputError, ModelError
 from bnlab.graph import batchnorm
 from bnlab.graph.constants import Array, Constants
 from bnlab.graph.inferred import Inferred
+from bnlab.graph.interval import Interval
 from bnlab.graph.load import Source, inline_functions, load
 from bnlab.graph.network import Network
 from bnlab.graph.nodes import Dims, every_node, title
@@ -105,7 +106,8 @@ def collapse(source: Source, shape: Sequence[int] = ()) -> Affine:
             f"The network is not affine: it has {title(network.nonlinear[0])}. Use bnlab.bounds, or cut the "
             "model before that node."
         )
-    boxes = [Zonotope.box(np.zeros(network.input_shape(value, shape)), 1) for value in network.graph.inputs]
+    ones = [np.ones(network.input_shape(value, shape)) for value in network.graph.inputs]
+    boxes = [Zonotope.box(Interval(-one, one)) for one in ones]
     offset = np.concatenate([output.centre.ravel() for output in network.run(boxes)])
     size = offset.size, sum(box.slack.size for box in boxes)
     if math.prod(size) > MAX_MATRIX:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from bnlab.graph import constants
 from bnlab.graph.constants import Array
+from bnlab.graph.interval import Interval
 from bnlab.graph.nodes import attributes
 from bnlab.graph.zonotope import Operand, Zonotope, lift
 
@@ -42,7 +43,9 @@ def move(node: ir.Node, inputs: list[Any], output: int) -> Zonotope:
             _limit(where.shape)
     depth = max(len(part.rows) for part in parts)
     rows = np.concatenate([part.stacked(depth, 0).reshape(depth, -1) for part in parts], axis=1)
-    return Zonotope(rows[:, where], np.asarray(np.concatenate([part.slack.ravel() for part in parts])[where]))
+    sides = zip(*((part.slack, part.limits.low, part.limits.high) for part in parts), strict=True)
+    slack, low, high = (np.asarray(np.concatenate(side, axis=None)[where]) for side in sides)
+    return Zonotope(rows[:, where], slack, Interval(low, high))
 
 
 def _pad(x: Array, pads: Any, _: Any = None, axes: Any = None, mode: Any = "constant") -> Array:

@@ -11,10 +11,12 @@ import onnx_ir as ir
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import transfer
 from bnlab.graph.constants import OPERATORS, evaluate
+from bnlab.graph.inferred import Inferred
+from bnlab.graph.interval import Interval
 from bnlab.graph.load import Source, inline_functions, load, opset_of
 from bnlab.graph.moves import COPYING, MAX_ELEMENTS
 from bnlab.graph.nodes import dims_of, title
-from bnlab.graph.zonotope import Zonotope
+from bnlab.graph.zonotope import Zonotope, lift
 
 MAX_TERMS = 2**23  # float64 numbers in one tensor's terms: 64 MiB
 MAX_WORK = 2**32  # inputs times activations, for an exact result
@@ -25,6 +27,7 @@ class Network:
         model = load(source)
         inline_functions(model)
         self.opset, self.graph = opset_of(model), model.graph
+        self._inferred = Inferred(model)
         needed = set(self.graph.outputs)
         self.nodes: list[ir.Node] = []
         for node in reversed(self.graph):
@@ -44,7 +47,16 @@ class Network:
                 f"bnlab can't bound {listed}. It handles the operators that docs/models.md lists, in "
                 "inference mode: cut the model before these nodes, with onnx.utils.extract_model."
             )
-        self.nonlinear = [node for node in self.nodes if node.op_type in transfer.NONLINEAR]
+        varying: set[ir.Value | None] = set(self.graph.inputs)
+        for node in self.nodes:
+            if varying.intersection(
+                {"Shape": (), "CastLike": node.inputs[:1]}.get(node.op_type, node.inputs)
+            ):
+                varying.update(node.outputs)
+        self.nonlinear = [
+            n for n in self.nodes if n.outputs[0] in varying and not transfer.is_affine(n, varying)
+        ]
+        self._has_integers = any(value.dtype and value.dtype.is_integer() for value in self.graph.inputs)
         self.sizes: dict[ir.Value, int] = {}  # of the tensors that varied in the last run
 
     def input_shape(self, value: ir.Value, given: Sequence[int] = ()) -> tuple[int, ...]:
@@ -69,17 +81,18 @@ class Network:
             )
         return shape
 
+    @np.errstate(all="ignore")
     def run(self, inputs: list[Zonotope], refine: bool = False) -> list[Zonotope]:
         """With `refine`, slack becomes terms while they fit, judging by the sizes of an earlier run."""
         room = MAX_TERMS // max(self.sizes.values(), default=1) if refine else 0
-        terms = 0
+        terms = max((x.terms for x in inputs), default=0)
 
         def keep(value: ir.Value, x: Any) -> None:
             nonlocal terms
             if isinstance(x, Zonotope):
                 self.sizes[value] = x.slack.size
-                if room and 0 < (loose := int(np.count_nonzero(x.slack))) <= room - terms:
-                    x, terms = x.with_terms(terms), terms + loose
+                if refine and 0 < (loose := (x := x.tightened()).loose()).size <= room - terms:
+                    x, terms = x.with_terms(terms, loose), terms + loose.size
             values[value] = x
 
         values: dict[ir.Value, Any] = {}
@@ -94,7 +107,7 @@ class Network:
                 if spent is not None and not readers[spent]:
                     values.pop(spent, None)
         outputs = [_read(values, value) for value in self.graph.outputs]
-        return [x if isinstance(x, Zonotope) else Zonotope.box(x) for x in outputs]
+        return list(map(lift, outputs))
 
     def intervals_are_exact(self) -> bool:
         """They are for an affine chain that mixes elements at most once, and copies none before that.
@@ -114,10 +127,11 @@ class Network:
                 correlated.update(node.outputs)
         return not self.nonlinear
 
-    def columns(self, boxes: list[Zonotope]) -> Iterator[tuple[list[Zonotope], int]]:
+    def columns(self, boxes: list[Zonotope], refine: bool = False) -> Iterator[tuple[list[Zonotope], int]]:
         """An affine network's outputs, with one term for each input element that varies, a few at a time.
 
-        Yields the outputs and their number of terms. It needs the sizes of an earlier run.
+        Yields the outputs and the number of those terms, which come first. With `refine`, half the room is
+        left for terms that follow the rounding. It needs the sizes of an earlier run.
         """
         count = sum(int(np.count_nonzero(box.slack)) for box in boxes)
         activations = sum(self.sizes.values())
@@ -126,37 +140,49 @@ class Network:
                 f"An exact result needs {count:,} inputs times {activations:,} activations; the limit is "
                 f"{MAX_WORK:,}. Vary fewer inputs, or pass intervals=True to bounds for looser ones."
             )
-        step = max(MAX_TERMS // max(self.sizes.values(), default=1), 1)
+        step = max(MAX_TERMS // max(self.sizes.values(), default=1) // (1 + refine), 1)
         for index, box in enumerate(boxes):
             loose = np.flatnonzero(box.slack)
             for start in range(0, loose.size, step):
                 radius, chosen = np.zeros(box.shape), loose[start : start + step]
                 radius.flat[chosen] = box.slack.flat[chosen]
                 inputs = [Zonotope.box(other.centre) for other in boxes]
-                inputs[index] = Zonotope.box(box.centre, radius).with_terms(0)
-                yield self.run(inputs), chosen.size
+                part = Zonotope(box.rows, radius, Interval(-radius, radius) + box.centre)
+                inputs[index] = part.with_terms(0, chosen)
+                yield self.run(inputs, refine), chosen.size
 
     def _step(self, node: ir.Node, inputs: list[Any], output: int) -> Any:
+        if node.op_type == "CastLike" and (like := self._inferred.dtype(node.inputs[1])) is not None:
+            inputs = [inputs[0], np.empty(0, like)]
         varies = any(isinstance(x, Zonotope) for x in inputs)
         if not varies and node.op_type in OPERATORS:
             return evaluate(node, inputs)
         try:
-            if node.op_type == "CastLike" and not isinstance(inputs[0], Zonotope):
-                return inputs[0].astype(np.float64)
             if node.op_type not in transfer.SUPPORTED:
-                raise ValueError("it is supported only on constants")
-            with np.errstate(all="ignore"):
-                result = transfer.apply(node, inputs, self.opset, output)
+                raise ValueError("it is supported only on constants, of a known type")
+            result = transfer.apply(node, inputs, self.opset, output)
+            if not isinstance(result, Zonotope):
+                return result
+            if self._has_integers:
+                _check_integers(node, result.limits, self._inferred.dtype(node.outputs[output]))
         except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
             raise ModelError(f"bnlab can't bound {title(node)}: {error}.") from error
-        if not isinstance(result, Zonotope):
-            return result
-        if not (np.isfinite(result.rows).all() and np.isfinite(result.slack).all()):
+        if not np.isfinite(result.limits.magnitude()).all():
             raise ModelError(
-                f"The bounds are not finite after {title(node)}. Use a smaller box, and check the model's "
-                "parameters with bnlab.audit."
+                f"The bounds are not finite after {title(node)}: they overflow, or leave its domain. Use a "
+                "smaller box, and check the model's parameters with bnlab.audit."
             )
         return result if varies else result.centre
+
+
+def _check_integers(node: ir.Node, limits: Interval, dtype: np.dtype[Any] | None) -> None:
+    """Integers follow real arithmetic only until they are truncated or wrap around."""
+    if dtype is None or dtype.kind not in "iu":
+        return
+    if node.op_type in transfer.TRUNCATING:
+        raise ValueError("it truncates its result, as integer division does")
+    if (limits.low < np.iinfo(dtype).min).any() or (limits.high > np.iinfo(dtype).max).any():
+        raise ValueError(f"its result may not fit {dtype}")
 
 
 def _results(node: ir.Node) -> Sequence[ir.Value]:

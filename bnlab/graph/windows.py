@@ -43,10 +43,14 @@ def max_pool(x: Array, attrs: Attrs) -> Array:
     return functools.reduce(np.maximum, _taps(x, attrs["kernel_shape"], attrs, -np.inf))
 
 
-def average_pool(x: Array, attrs: Attrs) -> Array:
-    kernel, ones = attrs["kernel_shape"], np.ones((1, 1, *x.shape[2:]))
-    counts = sum(_taps(ones, kernel, attrs, 0, padding=attrs.get("count_include_pad", 0)))
-    return np.asarray(sum(_taps(x, kernel, attrs, 0)) / counts)
+def sum_pool(x: Array, attrs: Attrs) -> Array:
+    return np.asarray(sum(_taps(x, attrs["kernel_shape"], attrs, 0)))
+
+
+def pool_counts(shape: Sequence[int], attrs: Attrs) -> Array:
+    """What AveragePool divides each window's sum by."""
+    ones, padding = np.ones((1, 1, *shape[2:])), attrs.get("count_include_pad", 0)
+    return np.asarray(sum(_taps(ones, attrs["kernel_shape"], attrs, 0, padding)))
 
 
 def _taps(x: Array, kernel: Sequence[int], attrs: Attrs, fill: float, padding: Any = None) -> Iterator[Array]:

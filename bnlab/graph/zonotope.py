@@ -1,30 +1,39 @@
 """Sets of tensors that affine maps carry exactly: centre + sum(e_i * term_i) + e * slack, all |e| <= 1.
 
 Each term is one unknown shared by the whole network, which is why x - x comes out as 0. The slack
-is a plain interval per element: it costs nothing to carry, and it is looser.
+is a plain radius per element: it costs nothing to carry, and it is looser. Every rounding error goes
+into it. A centre and a radius can't describe [0, 1e20] to better than 1e4, so each set also keeps an
+interval, and is what lies in both.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from bnlab.graph.constants import Array
+from bnlab.graph.curves import Curve
+from bnlab.graph.interval import EPS, TINY, Interval, Linear, grain, sum_error
 
-Map = Callable[[Array], Array]
+_SMALL = 2**14  # numbers in the rows, up to which it pays to look for sums that need no rounding
+_NEGLIGIBLE = 2.0**-36  # of an element's size: slack below this is not worth a term
 
 
 @dataclass(frozen=True)
 class Zonotope:
     rows: Array  # (1 + terms, *shape): the centre, then the terms
     slack: Array
+    interval: Interval
 
     @staticmethod
-    def box(centre: Array, radius: Array | float = 0) -> Zonotope:
-        centre = np.asarray(centre, np.float64)
-        return Zonotope(centre[None], np.broadcast_to(np.asarray(radius, np.float64), centre.shape))
+    def box(x: Any) -> Zonotope:
+        """From an interval, or from one tensor."""
+        centre, radius = (x := Interval.of(x)).ball()
+        return Zonotope(centre[None], radius, x)
 
     @property
     def centre(self) -> Array:
@@ -34,19 +43,78 @@ class Zonotope:
     def shape(self) -> tuple[int, ...]:
         return self.rows.shape[1:]
 
-    def radius(self) -> Array:
-        return np.asarray(np.abs(self.rows[1:]).sum(axis=0) + self.slack)
+    @property
+    def terms(self) -> int:
+        return len(self.rows) - 1
 
-    def limits(self) -> tuple[Array, Array]:
-        radius = self.radius()
-        return np.asarray(self.centre - radius), np.asarray(self.centre + radius)
+    @cached_property
+    def limits(self) -> Interval:
+        """The narrowest interval that is known to hold the set."""
+        if not self.terms:
+            return self.interval
+        radius = (
+            Interval.of(self._spread) + sum_error(self._spread, self.terms, self._grain) + self.slack
+        ).high
+        return self.interval & (Interval(-radius, radius) + self.centre)
 
-    def map(self, linear: Map, absolute: Map | None = None) -> Zonotope:
-        """Apply a linear map that keeps a leading axis. `absolute` is the same with no negative weight."""
-        rows = linear(self.rows)
-        if not self.slack.any():
-            return Zonotope(rows, np.broadcast_to(0.0, rows.shape[1:]))
-        return Zonotope(rows, np.asarray((absolute or linear)(self.slack[None])[0]))
+    @cached_property
+    def _spread(self) -> Array:
+        return np.asarray(np.abs(self.rows[1:]).sum(axis=0))
+
+    @cached_property
+    def _grain(self) -> float:
+        return grain(self.rows) if self.rows.size <= _SMALL else 0
+
+    @property
+    def _size(self) -> Array:
+        return np.asarray(np.abs(self.centre) + self._spread)
+
+    def within(self, interval: Interval) -> Zonotope:
+        return replace(self, interval=self.interval & interval)
+
+    def moved(self, move: Callable[[Array], Array]) -> Zonotope:
+        """Rearrange the elements, with a function that keeps a leading axis."""
+        slack, low, high = move(np.stack([self.slack, self.limits.low, self.limits.high]))
+        return Zonotope(move(self.rows), np.asarray(slack), Interval(low, high))
+
+    def map(self, linear: Linear, weight: Array, count: int) -> Zonotope:
+        """Apply a map whose every output is a sum of up to `count` products of an element and a weight."""
+        size, slack = linear(np.stack([self._size, self.slack]), np.abs(weight))
+        error = sum_error(size, count, self._grain and self._grain * grain(weight))
+        return Zonotope(
+            linear(self.rows, weight),
+            _above(slack + error, count, self.slack.any()),
+            self.limits.map(linear, weight, count),
+        )
+
+    def scale(self, factor: Any) -> Zonotope:
+        """Multiply by a tensor, or by some tensor in an interval."""
+        middle, doubt = (factor := Interval.of(factor)).ball()
+        rows = self.stacked(len(self.rows), max(len(self.shape), middle.ndim))
+        error = sum_error(self._size * np.abs(middle), 1, self._grain * grain(middle))
+        slack = self.slack * np.abs(middle) + self.limits.magnitude() * doubt + error
+        return Zonotope(
+            rows * middle, _above(slack, 3, self.slack.any() or doubt.any()), self.limits * factor
+        )
+
+    def __add__(self, other: Zonotope) -> Zonotope:
+        count, rank = max(len(self.rows), len(other.rows)), max(len(self.shape), len(other.shape))
+        error = sum_error(self._size + other._size, 2, min(self._grain, other._grain))
+        return Zonotope(
+            self.stacked(count, rank) + other.stacked(count, rank),
+            _above(self.slack + other.slack + error, 3, False),
+            self.limits + other.limits,
+        )
+
+    def __neg__(self) -> Zonotope:
+        return Zonotope(-self.rows, self.slack, -self.limits)
+
+    def through(self, curve: Curve) -> Zonotope:
+        image = curve.image(self.limits)
+        if not self.terms:
+            return Zonotope.box(image)
+        slope, gap = curve.line(self.limits)
+        return replace(self.scale(slope) + Zonotope.box(gap), interval=image)
 
     def stacked(self, count: int, rank: int) -> Array:
         """The rows, filled up to `count` with zeros and to `rank` with leading axes."""
@@ -54,40 +122,25 @@ class Zonotope:
         missing = count - len(rows)
         return np.concatenate([rows, np.zeros((missing, *rows.shape[1:]))]) if missing else rows
 
-    def __add__(self, other: Zonotope) -> Zonotope:
-        count, rank = max(len(self.rows), len(other.rows)), max(len(self.shape), len(other.shape))
-        return Zonotope(
-            self.stacked(count, rank) + other.stacked(count, rank), np.asarray(self.slack + other.slack)
-        )
+    def tightened(self) -> Zonotope:
+        """An element whose slack alone is wider than its limits starts afresh from them."""
+        box = Zonotope.box(self.limits)
+        if (kept := self.slack <= box.slack).all():
+            return self
+        rows = np.where(kept, self.rows, 0)
+        rows[0] = np.where(kept, self.centre, box.centre)
+        return Zonotope(rows, np.where(kept, self.slack, box.slack), self.limits)
 
-    def scale(self, factor: Array | float) -> Zonotope:
-        factor = np.asarray(factor, np.float64)
-        rows = self.stacked(len(self.rows), max(len(self.shape), factor.ndim))
-        return Zonotope(rows * factor, np.asarray(self.slack * np.abs(factor)))
+    def loose(self) -> Array:
+        """The flat indices of the elements with slack to speak of. Rounding gets there over many layers."""
+        return np.flatnonzero(self.slack > _NEGLIGIBLE * self.limits.magnitude() + TINY / EPS)
 
-    def with_terms(self, first: int) -> Zonotope:
-        """Turn each element's slack into a term of its own, numbered from `first`."""
-        loose = np.flatnonzero(self.slack)
-        rows = self.stacked(1 + first + loose.size, len(self.shape)).reshape(1 + first + loose.size, -1)
-        rows[1 + first + np.arange(loose.size), loose] = self.slack.ravel()[loose]
-        return Zonotope(rows.reshape(len(rows), *self.shape), np.broadcast_to(0.0, self.shape))
-
-    def through(self, function: Map, kinks: tuple[Array | float, ...] | None) -> Zonotope:
-        """Apply a function that is monotone on each side of 0, and straight between `kinks` if given."""
-        low, high = self.limits()
-        at_low, at_high, at_turn = function(low), function(high), function(np.clip(0, low, high))
-        least = np.minimum(np.minimum(at_low, at_high), at_turn)
-        most = np.maximum(np.maximum(at_low, at_high), at_turn)
-        if kinks is None:
-            return between(least, most)
-        straight = high > low
-        for kink in kinks:
-            straight = straight & ((high <= kink) | (low >= kink))
-        slope = np.where(straight, (at_high - at_low) / (high - low), 0)
-        offset = function(self.centre) - slope * self.centre
-        return self.scale(slope) + between(
-            np.where(straight, offset, least), np.where(straight, offset, most)
-        )
+    def with_terms(self, first: int, chosen: Array) -> Zonotope:
+        """Turn each chosen element's slack into a term of its own, numbered from `first`."""
+        rows = self.stacked(1 + first + chosen.size, len(self.shape)).reshape(1 + first + chosen.size, -1)
+        slack = self.slack.flatten()
+        rows[1 + first + np.arange(chosen.size), chosen], slack[chosen] = slack[chosen], 0
+        return Zonotope(rows.reshape(len(rows), *self.shape), slack.reshape(self.shape), self.limits)
 
 
 Operand = Zonotope | Array
@@ -97,8 +150,6 @@ def lift(x: Operand) -> Zonotope:
     return x if isinstance(x, Zonotope) else Zonotope.box(x)
 
 
-def between(low: Array, high: Array) -> Zonotope:
-    centre = low / 2 + high / 2
-    radius = np.maximum(high - centre, centre - low)
-    short = (centre - radius > low) | (centre + radius < high)  # rounding lost the end nearer to zero
-    return Zonotope.box(centre, np.where(short, np.nextafter(radius, np.inf), radius))
+def _above(total: Array, count: int, may_underflow: bool | np.bool_) -> Array:
+    """At least the true value of a sum of `count` products, none of them negative."""
+    return np.asarray(total * (1 + (count + 4) * EPS) + (TINY if may_underflow else 0))

@@ -2,6 +2,7 @@ import itertools
 import json
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -137,6 +138,28 @@ def test_an_old_prelu_has_one_slope_a_channel():
     np.testing.assert_array_equal(bnlab.bounds(model, -1, 0)[0], [[[-1, -1], [-2, -2]]])
 
 
+@pytest.mark.parametrize(("shape", "flip"), [((3,), 1), ((3, 3, 3), 0), ((3, 3, 3), 1), ((2, 1, 3, 5), 1)])
+def test_gemm_takes_any_rank_from_opset_29(shape, flip):
+    net = Net(shape, opset=29)
+    x, weight, bias = net.sample(), np.float32(net.normal(3, 4)), np.float32(net.normal(4))
+    expected = (x.swapaxes(-1, -2) if flip and x.ndim > 1 else x) @ weight + bias
+    model = net.add("Gemm", weight, bias, transA=flip).model()
+    np.testing.assert_allclose(bnlab.bounds(model, x, x), [expected] * 2, atol=1e-5)
+
+
+def test_a_constant_is_cast_as_the_model_casts_it():
+    net = Net((1,), np.float16).add("CastLike", "x", x="tenth").add("Mul", "x")
+    net.initializers.append(onnx.numpy_helper.from_array(np.float64([0.1]), "tenth"))
+    np.testing.assert_array_equal(bnlab.bounds(net.model(), 0, 1), [[0], [np.float16(0.1)]])
+
+
+def test_silu_and_squares_keep_their_floor():
+    silu = Net((1,)).add("Sigmoid").add("Mul", "x").model()
+    np.testing.assert_allclose(bnlab.bounds(silu, -1e9, 30), [[-0.278464542761], [30]])
+    norm = Net((1, 2)).add("Mul", "x").add("ReduceSum").add("Sqrt").model()
+    np.testing.assert_array_equal(bnlab.bounds(norm, [-3, -1], [2, 4]), [[[0]], [[5]]])
+
+
 def test_collapse_needs_a_whole_shape():
     with pytest.raises(InputError, match="shape is 2"):
         bnlab.collapse(MARABOU, 2)
@@ -233,7 +256,10 @@ def test_bad_boxes(lower, upper, match):
 def test_what_has_no_bound_is_refused():
     for net, match in [
         (Net((2, 1)).add("Sin").add("Cos"), "Sin node 'Sin0', Cos node 'Cos1'"),
-        (Net((2, 1)).add("Mul", "x"), "depends on the input"),
+        (Net((2, 1)).add("PRelu", "x"), "depends on the input"),
+        (Net((2, 1)).add("Sub", 0.5).add("Div", "x"), "not finite after Div"),
+        (Net((2, 1), np.int32).add("ReduceMean"), "truncates"),
+        (Net((2, 1), np.uint8).add("Sub", 1), "may not fit uint8"),
         (Net((2, 1)).bn(1, training_mode=1, extra="ab"), "training mode"),
         (Net((2, 1)).bn(1, var=-1), "not finite"),
     ]:
@@ -241,6 +267,8 @@ def test_what_has_no_bound_is_refused():
             bnlab.bounds(net.model(), 0, 1)
     with pytest.raises(ModelError, match="not affine: it has Relu"):
         bnlab.collapse(Net((1, 2)).add("Relu").model())
+    with pytest.raises(ModelError, match="not affine: it has Mul"):
+        bnlab.collapse(Net((1, 2)).add("Neg").add("Mul", "x").model())
     with pytest.raises(InputError, match="intervals=True"):
         bnlab.bounds(Net((1, 2, 300, 300)).bn(2).add("Sub", "x").model(), 0, 1)
 
@@ -251,3 +279,11 @@ def test_command(cli):
     assert all(text in result.out for text in ("Exact", "9.99998", "y[2] = -3"))
     report = json.loads(cli("bounds", MARABOU, "--lower", "-1", "--upper", "0", "--json").out)
     assert report["outputs"][0]["upper"] == [[6]]
+
+
+def test_the_command_prints_its_digits_rounded_outward(cli, tmp_path):
+    onnx.save(Net((1,)).add("Div", 3).model(), tmp_path / "m.onnx")
+    assert cli("bounds", tmp_path / "m.onnx", "--lower", "2", "--upper", "4").out.split()[-2:] == [
+        "0.666666666",
+        "1.33333334",
+    ]
