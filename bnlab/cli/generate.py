@@ -41,6 +41,9 @@ def command(
     ] = None,
     weights: Annotated[str, typer.Option(help="embed, file, or auto to embed up to 256 KiB.")] = "auto",
     fuse: Annotated[bool, typer.Option(help="Fuse nodes into one kernel where possible.")] = True,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace files that were edited, or are another model's.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a header with a Session class, and a self-checking main. They build without Python or bnlab."""
@@ -48,7 +51,9 @@ def command(
         raise typer.BadParameter("Name the folder once: as DIRECTORY or with --output.")
     check_file(model)  # before the slow imports
     folder = (directory or output or Path("generated")).absolute()
-    made = bnlab.generate(model, folder, target=target, name=name, weights=weights, fuse=fuse)
+    made = bnlab.generate(
+        model, folder, target=target, name=name, weights=weights, fuse=fuse, overwrite=force
+    )
     compiler = ["nvcc", "-arch=native"] if target == "cuda" else ["c++", "-march=native"]
     program = str(made.main.with_suffix(""))
     build = [*compiler, "-std=c++17", "-O2", str(made.main), "-o", program]

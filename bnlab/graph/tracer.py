@@ -1,5 +1,6 @@
 """Walks an ONNX graph once: folds what is known ahead, and records the rest as kernel work."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -64,6 +65,22 @@ class Graph:
     def to_proto(self) -> Source:
         """The model as it was loaded, with its weights inside."""
         return ir.serde.serialize_model(self._model)
+
+    def fingerprint(self) -> str:
+        """A digest of what the model computes. The names of its tensors and nodes don't count."""
+        graph = self._graph
+        values = [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+        number = {value: index for index, value in enumerate(values)}.get
+        parts: list[Any] = [self._opset, [(each.dtype, str(each.shape)) for each in self.signature.inputs]]
+        parts += [(node.op_type, [v and number(v) for v in node.inputs]) for node in graph]
+        total = hashlib.sha256(repr([*parts, list(map(number, graph.outputs))]).encode())
+        for attribute in (attribute for node in graph for attribute in node.attributes.values()):
+            total.update(ir.serde.serialize_attribute(attribute).SerializeToString())
+        for tensor in (value.const_value for value in graph.initializers.values()):
+            assert tensor is not None
+            total.update(f"{tensor.dtype}{tensor.shape}".encode())
+            total.update(tensor.tobytes() if tensor.dtype != ir.DataType.STRING else b"")
+        return total.hexdigest()
 
     def trace(self, inputs: Sequence[Tensor] | None = None) -> Traced:
         """Trace for these inputs, or for all that the model declares, which may raise Undecided."""

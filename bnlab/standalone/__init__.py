@@ -1,9 +1,7 @@
 """`bnlab.generate`: a model as source that builds with no Python and no bnlab."""
 
-import hashlib
 import os
 import re
-import tempfile
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +16,8 @@ from bnlab.dtypes import FLOATS
 from bnlab.errors import InputError, ModelError
 from bnlab.graph.load import Source
 from bnlab.graph.tracer import Graph, Traced
-from bnlab.standalone import header, selfcheck
+from bnlab.graph.writing import write_files
+from bnlab.standalone import header, selfcheck, stamp
 from bnlab.standalone.weights import Weights
 
 EMBED_UP_TO = 1 << 18  # bytes of weights that "auto" puts in the header
@@ -47,11 +46,13 @@ def generate(
     name: str | None = None,
     weights: str = "auto",
     fuse: bool = True,
+    overwrite: bool = False,
 ) -> Generated:
     """Write a header with a `Session` class, and a main that checks it, into `directory`.
 
     `name` names the files and the namespace `bnlab_<name>`; the default is the model file's stem.
-    `weights` is "embed", "file", or "auto" to embed up to 256 KiB.
+    `weights` is "embed", "file", or "auto" to embed up to 256 KiB. Without `overwrite`, only bnlab's own
+    untouched output for this model is replaced.
     """
     language = require_target(target)
     if not isinstance(directory, str | os.PathLike):
@@ -70,10 +71,11 @@ def generate(
     embed = weights == "embed" or (weights == "auto" and len(packed.data) <= EMBED_UP_TO)
 
     folder, cuda = Path(directory), language == "cuda"
+    weights_file = folder / f"{name}.{language}.weights"
     result = Generated(
         header=folder / f"{name}.{'cuh' if cuda else 'hpp'}",
         main=folder / f"{name}_main.{'cu' if cuda else 'cpp'}",
-        weights=None if embed else folder / f"{name}.{language}.weights",
+        weights=None if embed else weights_file,
         namespace=f"bnlab_{name}",
         inputs=tuple(each.name for each in graph.signature.inputs),
         outputs=graph.output_names,
@@ -84,21 +86,25 @@ def generate(
         "weights_file": result.weights and result.weights.name,
         "cuda": cuda,
     }
-    body = header.body(program, traced, packed, common)
-    version = hashlib.sha256(body.encode()).hexdigest()[:12]
-    macros = dict.fromkeys(re.findall(r"^#define (\w+)", body, re.MULTILINE))
-    text = render.template(
-        "standalone/header.j2",
-        body=body,
-        version=version,
-        macros=macros,
-        includes=render.includes(program),
-        **common,
-    )
-    main = render.template("standalone/main.j2", check=selfcheck.build(traced), **common)
-    files = {result.header: f"{text}\n".encode(), result.main: f"{main}\n".encode()}
-    _write(folder, files | ({result.weights: packed.data} if result.weights else {}))
+    text = header.whole(header.body(program, traced, packed, common), program, common)
+    check = selfcheck.build(traced)
+    mark = stamp.Stamp.of(source, graph.fingerprint(), folder)
+    if not overwrite:
+        # Earlier releases wrote no stamp. Their main tells the model by its expected values, and their
+        # header holds a digest of its body.
+        mains = [_main(check, {**common, "weights_file": file}) for file in (None, weights_file.name)]
+        ours = stamp.read(result.main) in mains
+        mark.check_source(result.header, lambda old: ours and header.is_untouched(old, program, common))
+        mark.check_source(result.main, lambda _: ours)
+        if result.weights:
+            stamp.check_weights(result.weights, packed, result.header)
+    files = {result.header: mark.on(text), result.main: mark.on(_main(check, common))}
+    write_files(files | ({result.weights: packed.data} if result.weights else {}), make_folders=True)
     return result
+
+
+def _main(check: selfcheck.Check, common: Mapping[str, object]) -> str:
+    return render.template("standalone/main.j2", check=check, **common) + "\n"
 
 
 def _trace(graph: Graph) -> Traced:
@@ -122,18 +128,3 @@ def _default_name(source: Source) -> str:
     stem = "" if isinstance(source, onnx.ModelProto) else Path(source).stem
     plain = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
     return "_".join(re.findall(r"[A-Za-z0-9]+", plain))[:100] or "model"
-
-
-def _write(folder: Path, files: Mapping[Path, bytes]) -> None:
-    """Nothing is replaced until every file has been written in full."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as aside:
-            for path, data in files.items():
-                Path(aside, path.name).write_bytes(data)
-            for path in files:
-                Path(aside, path.name).replace(path)
-    except OSError as error:
-        raise InputError(
-            f"Can't write to '{folder}': {error.strerror}. Name a folder that you can write to."
-        ) from error

@@ -1,5 +1,6 @@
-"""The text inside a standalone header's namespace: kernels, weights and the Session class."""
+"""A standalone header: a namespace around the kernels, the weights and the Session class."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from bnlab.codegen.operators.work import Tensor
 from bnlab.codegen.program import Program
 from bnlab.dtypes import C_NAMES
 from bnlab.graph.tracer import Traced
+from bnlab.standalone.stamp import digest
 from bnlab.standalone.weights import Weights
 
 
@@ -25,6 +27,18 @@ class Port:
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Port":
         return cls(name, C_NAMES[tensor.dtype], str(tensor.size), text(tensor.shape))
+
+
+def whole(inside: str, program: Program, common: Mapping[str, object]) -> str:
+    """The header around a body."""
+    macros = dict.fromkeys(re.findall(r"^#define (\w+)", inside, re.MULTILINE))
+    parts = {"version": digest(inside), "macros": macros, "includes": render.includes(program)}
+    return render.template("standalone/header.j2", body=inside, **parts, **common) + "\n"
+
+
+def is_untouched(old: str, program: Program, common: Mapping[str, object]) -> bool:
+    inside = re.search(r"^inline namespace (v\w+) \{\n\n(.*)\n\n\}  // namespace \1$", old, re.M | re.S)
+    return inside is not None and old == whole(inside[2], program, common)
 
 
 def body(program: Program, traced: Traced, weights: Weights, common: Mapping[str, object]) -> str:

@@ -1,5 +1,6 @@
 """Generated source builds with a compiler alone, and checks itself."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -136,6 +137,78 @@ def test_refusals_write_nothing(tmp_path):
     (tmp_path / "out").touch()
     with pytest.raises(bnlab.BnlabError, match="Can't write"):
         bnlab.generate(mlp(2, 1), tmp_path / "out")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.iterdir()}
+
+
+def activation(op, *inputs):
+    g = Builder()
+    return g.model(g(op, g.input([2]), *inputs))
+
+
+def unstamp(made):
+    """What releases without a stamp wrote."""
+    for path in made.header, made.main:
+        path.write_text(path.read_text().rpartition("// bnlab stamp")[0])
+
+
+@pytest.mark.parametrize("stamped", [True, False])
+@pytest.mark.parametrize("edit", ["start", "middle", "end"])
+@pytest.mark.parametrize("file", ["header", "main", "weights"])
+def test_an_edited_file_is_not_overwritten(tmp_path, file, edit, stamped):
+    proto = mlp(2, 3, 1)
+    made = bnlab.generate(proto, tmp_path, target="cpp", weights="file")
+    fresh, path = contents(tmp_path), getattr(made, file)
+    if not stamped:
+        unstamp(made)
+    old = path.read_bytes()
+    at = {"start": 0, "middle": len(old) // 2, "end": len(old)}[edit]
+    path.write_bytes(old[:at] + b"//\xff\n" + old[at:])
+    before = contents(tmp_path)
+    with pytest.raises(bnlab.BnlabError, match="nothing was written"):
+        bnlab.generate(proto, tmp_path, target="cpp", weights="file")
+    assert contents(tmp_path) == before
+    bnlab.generate(proto, tmp_path, target="cpp", weights="file", overwrite=True)
+    assert contents(tmp_path) == fresh
+
+
+def test_another_models_code_is_not_overwritten(tmp_path, cli):
+    """These two agree on the self-check's inputs."""
+    first, second = activation("Relu"), activation("Clip", np.float32(0), np.float32(6))
+    for folder, proto in ("a", first), ("b", second):
+        (tmp_path / folder).mkdir()
+        onnx.save(proto, tmp_path / folder / "model.onnx")
+    out = tmp_path / "out"
+    for own, other in itertools.product(
+        [first, tmp_path / "a/model.onnx"], [second, tmp_path / "b/model.onnx"]
+    ):
+        made, before = bnlab.generate(own, out), contents(out)
+        with pytest.raises(bnlab.BnlabError, match="another model"):
+            bnlab.generate(other, out)
+        assert contents(out) == before
+    assert [cli("generate", other, out, *force).code for force in ([], ["--force"])] == [2, 0]
+    unstamp(made)
+    with pytest.raises(bnlab.BnlabError, match="not this model's code"):
+        bnlab.generate(activation("Tanh"), out)
+
+
+@pytest.mark.parametrize("target", ["cpp", "cuda"])
+def test_its_own_output_is_regenerated(tmp_path, target):
+    onnx.save(mlp(2, 3, 1), path := tmp_path / "m.onnx")
+    made = bnlab.generate(path, tmp_path, target=target, fuse=False, weights="file")
+    made.header.rename(real := tmp_path / "real")
+    made.header.symlink_to(real)
+    real.chmod(0o600)
+    unstamp(made)
+    bnlab.generate(path, tmp_path, target=target, weights="file")
+    unstamp(made)
+    bnlab.generate(path, tmp_path, target=target)
+    before = bnlab.generate(path, tmp_path, target=target, weights="file").weights.read_bytes()
+    onnx.save(mlp(2, 4, 1), path)
+    assert bnlab.generate(path, tmp_path, target=target, weights="file").weights.read_bytes() != before
+    assert (made.header.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
 
 
 def test_the_command_prints_a_build_line_that_works(cli, tmp_path):
