@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx.numpy_helper import saturate_cast, to_float8e8m0
 
 from bnlab.errors import ModelError
 from bnlab.graph.files import MAX_BYTES
@@ -57,9 +58,16 @@ def _concat(*parts: Array, axis: int = 1) -> Array:
     return np.concatenate(parts, axis)
 
 
-def _cast(x: Array, to: int, **_: Any) -> Array:
-    _reserve(x.size * ir.DataType(to).numpy().itemsize)
-    return x.astype(ir.DataType(to).numpy())
+def _cast(x: Array, to: int, saturate: int = 1, round_mode: str = "up", **_: Any) -> Array:
+    dtype = ir.DataType(to)
+    _reserve(x.size * dtype.numpy().itemsize)
+    if not dtype.name.startswith("FLOAT8"):
+        return x.astype(dtype.numpy())
+    _reserve(x.size * 8)
+    if dtype == ir.DataType.FLOAT8E8M0:
+        return to_float8e8m0(x, bool(saturate), round_mode).astype(dtype.numpy())
+    wide = x.astype(np.float64)  # a narrow type may not hold the limits
+    return saturate_cast(wide, dtype.numpy()) if saturate else wide.astype(dtype.numpy())
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -103,7 +111,7 @@ MOVES: dict[str, Callable[..., Any]] = {
 OPERATORS: dict[str, Callable[..., Any]] = MOVES | {
     "Add": _elementwise(np.add),
     "Cast": _cast,
-    "CastLike": lambda x, like, **_: _cast(x, ir.DataType.from_numpy(like.dtype)),
+    "CastLike": lambda x, like, **attrs: _cast(x, ir.DataType.from_numpy(like.dtype), **attrs),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Div": _elementwise(_divide),

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, overload
 
@@ -11,8 +12,9 @@ import onnx_ir as ir
 from bnlab.graph.constants import Array, Constants
 from bnlab.graph.foldable import Linear, decide
 from bnlab.graph.inferred import Inferred
-from bnlab.graph.load import Source, load, malformed
+from bnlab.graph.load import MENTIONS, Source, load, load_proto
 from bnlab.graph.nodes import every_node, name_of, title
+from bnlab.graph.patch import Patch, remove
 from bnlab.show import Document, Heading, Report, Table
 
 LEFT_KEY = "bnlab.fold.left"
@@ -60,26 +62,45 @@ def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onn
 
     A node stays unless the result is the same function and neither overflows nor loses accuracy. The
     model's metadata says which nodes stayed and why, under "bnlab.fold.left"; `report=True` returns
-    (model, report) instead.
+    (model, report) instead. All else that the model holds is kept as it is.
     """
-    model = load(source)
+    proto = load_proto(source)
+    model = load(proto)
     inferred = Inferred(model)
-    decisions = decide(model, inferred, Constants(inferred))
+    constants = Constants(inferred)
+    decisions = decide(model, inferred, constants)
     layers = {node: layer for node, layer in decisions.items() if isinstance(layer, Linear)}
     summary = FoldReport(
         [Folded(name_of(node), title(layer.node)) for node, layer in layers.items()],
         [Left(name_of(node), why) for node, why in decisions.items() if isinstance(why, str)],
     )
+    # A caller may replace an initializer that is listed as an input, but not one that is folded in.
+    remove(
+        proto.graph.input, {v.name for v in _folded_in(layers.values(), constants) if v.graph is model.graph}
+    )
+    if proto.ir_version < 4:  # every initializer had to be an input then, and the new ones are not
+        proto.ir_version = 4
+        remove(proto.graph.input, model.graph.initializers)
+    patch = Patch(model, proto)
     _Rewriter(model).apply(list(layers.values()))
-    model.metadata_props.pop(LEFT_KEY, None)
+    patch.apply({layer.node for layer in layers.values()})
+    remove(proto.metadata_props, {LEFT_KEY}, lambda entry: entry.key)
     if summary.left:
-        model.metadata_props[LEFT_KEY] = json.dumps([vars(left) for left in summary.left])
-    model.graph.name = model.graph.name or "graph"  # ONNX's checker asks for a name
-    try:
-        proto = ir.serde.serialize_model(model)
-    except ir.serde.SerdeError as error:
-        raise malformed(error) from error
+        proto.metadata_props.add(key=LEFT_KEY, value=json.dumps([vars(left) for left in summary.left]))
+    proto.graph.name = proto.graph.name or "graph"  # ONNX's checker asks for a name
     return (proto, summary) if report else proto
+
+
+def _folded_in(layers: Collection[Linear], constants: Constants) -> set[ir.Value]:
+    """The constants that the new weights are made from."""
+    pending = [value for layer in layers for node in layer.absorbed for value in node.inputs]
+    pending += [value for layer in layers for value in layer.node.inputs[1:]]
+    read: set[ir.Value] = set()
+    while pending:
+        if (value := pending.pop()) and value not in read and constants.get(value) is not None:
+            read.add(value)
+            pending += maker.inputs if (maker := value.producer()) else ()
+    return read
 
 
 class _Rewriter:
@@ -92,6 +113,7 @@ class _Rewriter:
         self.graphs = {node.graph for node, _, _ in self.nodes if node.graph is not None}
         self.names = {value.name for node, _, _ in self.nodes for value in node.outputs}
         self.names |= {v.name for graph in self.graphs for v in (*graph.inputs, *graph.initializers.values())}
+        self.names |= model.meta[MENTIONS].keys()
         self.released: set[ir.Value] = set()
         self.removed: dict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
 

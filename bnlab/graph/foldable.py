@@ -9,9 +9,10 @@ import onnx_ir as ir
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from bnlab.errors import ModelError
 from bnlab.graph import batchnorm
-from bnlab.graph.constants import Array, Constants
+from bnlab.graph.constants import OPERATORS, Array, Constants
 from bnlab.graph.files import MAX_BYTES
 from bnlab.graph.inferred import Inferred
+from bnlab.graph.load import MENTIONS
 from bnlab.graph.nodes import attributes, every_node, has_reference, input_at, is_op, title
 
 # How many roundings of the output's size a fold may cost: 1.5e-5 of it in float32.
@@ -43,6 +44,12 @@ class Linear:
         largest = np.maximum(view.max(axis=(1, 3)), -view.min(axis=(1, 3)))
         return np.abs(self.gain) * largest.ravel().astype(np.float64)
 
+    def typical_weights(self) -> Array:
+        """The root mean square of each channel's scaled weights, zeros aside."""
+        view = self.weight.reshape(self.grouped)
+        squares = np.einsum("gict,gict->gc", view, view, dtype=np.float64, casting="unsafe")
+        return np.abs(self.gain) * np.sqrt(squares / np.count_nonzero(view, axis=(1, 3))).ravel()
+
 
 class _Stays(Exception):
     """Why a node is left, and what to do about it."""
@@ -50,7 +57,7 @@ class _Stays(Exception):
 
 def decide(model: ir.Model, inferred: Inferred, constants: Constants) -> dict[ir.Node, Linear | str]:
     """For each BatchNormalization, the layer with it folded in, or the reason to leave it."""
-    planner = _Planner(inferred, constants)
+    planner = _Planner(inferred, constants, _pinned(model))
     for node, _, opset in every_node(model):
         if batchnorm.is_batch_norm(node):
             try:
@@ -61,9 +68,19 @@ def decide(model: ir.Model, inferred: Inferred, constants: Constants) -> dict[ir
     return planner.decisions
 
 
+def _pinned(model: ir.Model) -> dict[str | None, str]:
+    """The names that another part of the file relies on, and the constants made from them, with that part."""
+    pinned: dict[str | None, str] = dict(model.meta[MENTIONS])
+    for node, _, _ in every_node(model) if pinned else ():
+        parts = [pinned[value.name] for value in node.inputs if value and value.name in pinned]
+        if parts and is_op(node, *OPERATORS):
+            pinned.setdefault(node.outputs[0].name, parts[0])
+    return pinned
+
+
 class _Planner:
-    def __init__(self, inferred: Inferred, constants: Constants) -> None:
-        self.inferred, self.constants = inferred, constants
+    def __init__(self, inferred: Inferred, constants: Constants, pinned: dict[str | None, str]) -> None:
+        self.inferred, self.constants, self.pinned = inferred, constants, pinned
         self.decisions: dict[ir.Node, Linear | str] = {}
         self.readers: dict[ir.Value, int] = {}
         self.room = MAX_BYTES
@@ -74,7 +91,7 @@ class _Planner:
         spec = batchnorm.parse(node, opset)
         if spec.mode == "train":
             raise _Stays("It is in training mode, so it depends on the batch. Export the model in eval mode.")
-        layer = self._layer_before(node)
+        layer = self._layer_before(node, opset)
         roles = zip(batchnorm.PARAMETERS, node.inputs[1:], strict=True)
         found = [self._constant(value, f"Its {role}") for role, value in roles]
         x = (None, layer.gain.size, *[None] * (layer.rank - 2))
@@ -97,7 +114,7 @@ class _Planner:
         self.room -= layer.weight.nbytes
         return folded
 
-    def _layer_before(self, norm: ir.Node) -> Linear:
+    def _layer_before(self, norm: ir.Node, opset: int) -> Linear:
         """Walk back from a node, over Identity and the Add of a constant, to the layer that feeds it."""
         steps: list[tuple[ir.Node, Array | None]] = []
         value = norm.inputs[0]
@@ -113,12 +130,13 @@ class _Planner:
                 value = node.inputs[0]
             elif len(added) == 2 and (added[0] is None) != (added[1] is None) and not node.attributes:
                 side = int(added[0] is None)
+                self._require_free(node.inputs[side], f"The constant of {title(node)}")
                 steps.append((node, added[side]))
                 value = node.inputs[1 - side]
             else:
                 break
         earlier = self.decisions.get(node)
-        layer = earlier if isinstance(earlier, Linear) else self._layer(node)
+        layer = earlier if isinstance(earlier, Linear) else self._layer(node, opset)
         bias = layer.bias
         for step, constant in steps:
             if constant is not None:
@@ -135,6 +153,7 @@ class _Planner:
     def _require_one_reader(self, value: ir.Value, node: ir.Node) -> None:
         if not is_op(node, *_LAYERS, "Add", "Identity", "BatchNormalization"):
             return  # the operator itself is the better reason
+        self._require_free(value, f"The result of {title(node)}")
         if value.is_graph_output():
             raise _Stays(f"The result of {title(node)} is also an output of the graph, which would change.")
         if value not in self.readers:
@@ -142,7 +161,7 @@ class _Planner:
         if self.readers[value] > 1:
             raise _Stays(f"The result of {title(node)} has another reader, which needs it unchanged.")
 
-    def _layer(self, node: ir.Node) -> Linear:
+    def _layer(self, node: ir.Node, opset: int) -> Linear:
         if not is_op(node, *_LAYERS):
             raise _Stays(
                 f"It follows {title(node)}; only Conv, ConvTranspose, Gemm and MatMul can absorb it."
@@ -151,7 +170,7 @@ class _Planner:
             raise _Stays(f"The attributes of {title(node)} come from the caller of its function. {_INLINE}")
         attrs = attributes(node)
         weight = self._constant(node.inputs[1], f"The weight of {title(node)}")
-        if node.op_type == "MatMul":
+        if node.op_type == "MatMul" or (node.op_type == "Gemm" and opset >= 29):  # these take any rank
             x = self.inferred.dims(node.inputs[0])
             if x is None:
                 raise _Stays(f"The rank of the input of {title(node)} is unknown. Declare its shape.")
@@ -187,7 +206,12 @@ class _Planner:
             raise _Stays(
                 f"{what} is known only at run time. Store it as an initializer; inline any function."
             )
+        self._require_free(value, what)
         return array
+
+    def _require_free(self, value: ir.Value | None, what: str) -> None:
+        if value and (part := self.pinned.get(value.name)):
+            raise _Stays(f"{what} is needed unchanged by the model's {part}. Remove that to fold the node.")
 
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -215,8 +239,9 @@ def _check_accuracy(layer: Linear, cancelled: Array, spread: Array, size: Array)
             f"{largest.max():.3g}. Keep the node, or use a wider type."
         )
     rounding = float(limits.eps) / 2
-    typical = np.sort(size)[size.size // 2]  # so that a dead channel isn't held to its own tiny size
-    allowed = ALLOWED_ROUNDINGS[dtype] * rounding * np.maximum(size, typical)
+    # Each channel is held to its own size, since the next layer may weigh it up.
+    allowed = ALLOWED_ROUNDINGS[dtype] * rounding * np.maximum(size, float(limits.smallest_normal))
+    cancelled = np.where(weights > 0, cancelled, 0)  # a channel with no weights is just its bias
     if (lossy := cancelled * rounding > allowed).any():
         channel = np.where(lossy, cancelled, 0).argmax()
         raise _Stays(
@@ -224,7 +249,9 @@ def _check_accuracy(layer: Linear, cancelled: Array, spread: Array, size: Array)
             f"{cancelled[channel]:.3g}, which {dtype} rounds by about {cancelled[channel] * rounding:.1g}. "
             "Keep the node, or centre its input."
         )
-    lost = np.where(weights > 0, np.minimum(1, float(limits.smallest_subnormal) / weights / 2), 0)
+    lost = np.where(
+        weights > 0, np.minimum(1, float(limits.smallest_subnormal) / layer.typical_weights() / 2), 0
+    )
     if (lossy := lost * spread > allowed).any():
         raise _Stays(
             f"Folding would lose accuracy: the weights of channel {lossy.argmax()} would underflow {dtype}. "

@@ -10,8 +10,10 @@ import onnx_ir as ir
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import files, validate
 from bnlab.graph.constants import Constants
+from bnlab.graph.definitions import check_definitions
 
 Source = str | os.PathLike[str] | onnx.ModelProto
+MENTIONS = "mentions"  # in a model's `meta`: the names that its other parts rely on, each with the part
 
 
 def load(source: Source) -> ir.Model:
@@ -19,12 +21,34 @@ def load(source: Source) -> ir.Model:
 
     An initializer that is also listed as an input is a constant, and leaves the list of inputs.
     """
+    proto, is_sorted = _checked(source)
+    mentions = _mentions(proto)
+    _normalise(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise malformed(error) from error
+    if not is_sorted:
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            graph.sort()
+    _check_made_constants(model)
+    model.meta[MENTIONS] = mentions
+    return model
+
+
+def load_proto(source: Source) -> onnx.ModelProto:
+    """A checked, private copy of all that the file holds, with its side files inside."""
+    return _checked(source)[0]
+
+
+def _checked(source: Source) -> tuple[onnx.ModelProto, bool]:
     proto, path = _private_copy(source)
     if not proto.HasField("graph") or not proto.graph.output:
         raise ModelError("The model is empty: it has no graph with an output. Export it again.")
-    for opset in proto.opset_import:
-        if opset.domain == "ai.onnx":
-            opset.domain = ""
+    for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
+        for opset in imports:
+            if opset.domain == "ai.onnx":
+                opset.domain = ""
     opsets = {opset.domain: opset.version for opset in proto.opset_import}
     uses_standard = any(node.domain in ("", "ai.onnx") for node in proto.graph.node)
     if not opsets or not 0 < opsets.get("", int(not uses_standard)) < 2**31:
@@ -35,17 +59,31 @@ def load(source: Source) -> ir.Model:
     tensors = list(validate.tensors(proto))
     validate.check_tensors(tensors)
     is_sorted = validate.check_wiring(proto, opsets)
+    check_definitions(proto)
     files.read_side_files([t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL], path)
-    _normalise(proto)
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        raise malformed(error) from error
-    if not is_sorted:
-        for graph in (model.graph, *(function.graph for function in model.functions.values())):
-            graph.sort()
-    _check_made_constants(model)
-    return model
+    return proto, is_sorted
+
+
+def _mentions(proto: onnx.ModelProto) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for body in validate.bodies([proto.graph, *proto.functions]):
+        for note in getattr(body, "quantization_annotation", ()):
+            names = [note.tensor_name, *(entry.value for entry in note.quant_parameter_tensor_names)]
+            found |= dict.fromkeys(names, "quantization_annotation")
+        for device in (device for node in body.node for device in node.device_configurations):
+            found |= {spec.tensor_name: "device_configurations" for spec in device.sharding_spec}
+    for step in proto.training_info:
+        names = [
+            n for pair in (*step.initialization_binding, *step.update_binding) for n in (pair.key, pair.value)
+        ]
+        for body in validate.bodies([step.initialization, step.algorithm]):
+            assert isinstance(body, onnx.GraphProto)
+            names += [name for node in body.node for name in (*node.input, *node.output)]
+            names += [
+                value.name for values in (body.input, body.output, body.initializer) for value in values
+            ]
+        found |= dict.fromkeys(filter(None, names), "training_info")
+    return found
 
 
 def malformed(error: BaseException) -> ModelError:

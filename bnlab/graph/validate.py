@@ -36,7 +36,8 @@ def bodies(roots: Iterable[Body]) -> Iterator[Body]:
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for body in bodies([model.graph, *model.functions]):
+    training = (graph for step in model.training_info for graph in (step.initialization, step.algorithm))
+    for body in bodies([model.graph, *model.functions, *training]):
         attributes = [attribute for node in body.node for attribute in node.attribute]
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer

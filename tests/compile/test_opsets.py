@@ -1,6 +1,7 @@
 """The forms that operators had in older opsets, and shape arithmetic."""
 
 import numpy as np
+import onnx
 import pytest
 
 import bnlab
@@ -101,6 +102,41 @@ def test_shapes_given_at_run_time_are_followed_by_value():
     assert np.array_equal(model(x, shape), x.reshape(6, 2))
     with pytest.raises(bnlab.BnlabError, match=r"can't reshape \(2, 6\) to \(5, 5\)"):
         model(x, np.array([5, 5]))
+
+
+@pytest.mark.parametrize("saturate", [0, 1])
+@pytest.mark.parametrize("like", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "largest", "beyond"),
+    [
+        ("E4M3FN", 448, np.nan),
+        ("E4M3FNUZ", 240, np.nan),
+        ("E5M2", 57344, np.inf),
+        ("E5M2FNUZ", 57344, np.nan),
+    ],
+)
+def test_a_constant_cast_to_float8_saturates(kind, largest, beyond, like, saturate):
+    g, to = Builder(24), getattr(onnx.TensorProto, f"FLOAT8{kind}")
+    values, other = (
+        np.float32([1e6, -np.inf, 1.06, np.nan]),
+        np.zeros(1, onnx.helper.tensor_dtype_to_np_dtype(to)),
+    )
+    narrow = (
+        g("CastLike", values, other, saturate=saturate)
+        if like
+        else g("Cast", values, to=to, saturate=saturate)
+    )
+    y = bnlab.compile(g.model(g("Add", g.input([4]), g("Cast", narrow, to=1))))(np.zeros(4, np.float32))
+    end = largest if saturate else beyond
+    np.testing.assert_array_equal(y, [end, -end, 1, np.nan])
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("up", [2, 4]), ("down", [1, 2]), ("nearest", [1, 4])])
+def test_a_constant_cast_to_a_power_of_two_rounds_as_told(mode, expected):
+    g = Builder(24)
+    narrow = g("Cast", np.float32([1.1, 3.5]), to=onnx.TensorProto.FLOAT8E8M0, round_mode=mode)
+    y = bnlab.compile(g.model(g("Add", g.input([2]), g("Cast", narrow, to=1))))(np.zeros(2, np.float32))
+    np.testing.assert_array_equal(y, expected)
 
 
 def test_exported_modules_match_pytorch(tmp_path):

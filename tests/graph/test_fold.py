@@ -96,6 +96,112 @@ def test_unsafe_folds_are_left_and_explained(dtype, weight, parameters, reason):
     assert reason in left["reason"]
 
 
+@pytest.mark.parametrize("shape", [(4,), (2, 4), (2, 4, 4), (2, 4, 3, 4), None])
+def test_a_gemm_of_opset_29_folds_only_as_a_matrix(shape):
+    net = Net(shape, opset=29)
+    channels = 1 if shape == (4,) else 4
+    _, report = bnlab.fold(net.add("Gemm", net.normal(4, channels)).random_bn(channels).model(), report=True)
+    assert len(report.folded) == (shape == (2, 4))
+    assert all("rank" in left.reason for left in report.left)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 999))
+def test_no_channel_loses_accuracy_whatever_the_others_are(seed):
+    net = Net((64, 5), seed=seed)
+    scale, mean, weight = (np.float32(10 ** net.rng.uniform(*span, 5)) for span in [(-4, 4), (-2, 3), (0, 1)])
+    model = net.add("Gemm", np.diag(weight)).bn(5, scale, mean=mean, epsilon=0.0).model()
+    folded, report = bnlab.fold(model, report=True)
+    assert bool(report.folded) == (mean.max() <= 256)
+    if report.folded:
+        x = np.float32((mean + net.normal(64, 5)) / weight)
+        error = run(folded, x)[0] - (x.astype(float) * weight - mean) * scale
+        assert (np.abs(error) <= 4 * 256 * 2.0**-24 * scale).all()
+
+
+def test_dead_channels_fold():
+    """One has lost its scale, and one its weights, which leaves it a constant with no variance."""
+    net = Net((3, 2)).add("Gemm", [[1, 1, 0], [2, 1, 0]], [0, 0, 5])
+    model = net.bn(3, scale=[1, 1e-12, 1e-3], mean=[0, 2, 5], var=[1, 1, 0]).model()
+    assert not fold_and_compare(model, net.sample())[1].left
+
+
+def test_many_small_weights_may_not_underflow_beside_one_that_does_not():
+    weight = np.full((4096, 1), 2.5e-4)
+    weight[0] = 0.05
+    _, report = bnlab.fold(
+        Net((1, 4096), np.float16).add("Gemm", weight).bn(1, var=np.float32(1e8)).model(), report=True
+    )
+    assert "underflow" in report.left[0].reason
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("paddle-ocr-cls", 35), ("paddle-ocr-det", 51)])
+def test_trained_networks_fold_whole(onnx_files, name, nodes):
+    if not (path := onnx_files.parent / "cnns" / name / "model.onnx").exists():
+        pytest.skip("the trained CNNs are not beside BNLAB_ONNX_FILES")
+    _, report = bnlab.fold(path, report=True)
+    assert (len(report.folded), report.left) == (nodes, [])
+
+
+def two_layers():
+    net = Net((-1, 2))
+    net.add("Gemm", net.normal(2, 2), name="first").random_bn(2, name="bn1").add("PRelu", [1, 2], name="act")
+    return net.add("Gemm", net.normal(2, 2), name="second").random_bn(2, name="bn2").model()
+
+
+def test_all_else_in_the_file_is_kept():
+    model, unknown = two_layers(), b"\xc0\x3e\x07"  # field 1000, which ONNX does not have
+    graph, slope = model.graph, model.graph.initializer.pop(5)
+    indices = onnx.numpy_helper.from_array(np.array([0, 1]))
+    graph.sparse_initializer.append(helper.make_sparse_tensor(slope, indices, [2]))
+    graph.initializer.append(onnx.numpy_helper.from_array(np.float32([7]), "option"))
+    graph.input.extend(helper.make_tensor_value_info(name, 1, None) for name in ("option", "c0"))
+    graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    graph.value_info.extend(helper.make_tensor_value_info(name, 1, None) for name in ("act.out", "first.out"))
+    graph.quantization_annotation.add(tensor_name="act.out")
+    model.training_info.add().algorithm.name = "sgd"
+    model.metadata_props.add(key="author", value="me")
+    for part in (model, graph, graph.node[0], graph.node[2], graph.initializer[-1]):
+        part.doc_string = "kept"
+        part.MergeFromString(unknown)
+    folded = bnlab.fold(model)
+    assert [node.op_type for node in folded.graph.node] == ["Gemm", "PRelu", "Gemm"]
+    assert (folded.graph.node[1], folded.graph.initializer[0]) == (graph.node[2], graph.initializer[-1])
+    assert folded.graph.node[0].SerializeToString().endswith(unknown)
+    del graph.input[-1], graph.value_info[-1]  # a weight that is folded in, and a value that is gone
+    for each in (model, folded):
+        each.graph.ClearField("node")
+        each.graph.ClearField("initializer")
+    assert folded.SerializeToString() == model.SerializeToString()
+
+
+@pytest.mark.parametrize("name", ["c0", "c3", "first.out", "source"])
+@pytest.mark.parametrize("part", ["training_info", "quantization_annotation"])
+def test_a_fold_that_would_break_another_part_is_left(name, part):
+    model = two_layers()
+    model.graph.initializer[1].name = "source"
+    model.graph.node.insert(0, helper.make_node("Neg", ["source"], ["c1"]))
+    if part == "training_info":
+        model.training_info.add().algorithm.node.append(helper.make_node("Neg", [name], ["bn2.out.weight"]))
+    else:
+        model.graph.quantization_annotation.add(tensor_name=name)
+    folded, report = bnlab.fold(model, report=True)
+    assert ([each.node for each in report.folded], report.left[0].node) == (["bn2"], "bn1")
+    assert part in report.left[0].reason
+    assert list(folded.graph.node[:3]) == list(model.graph.node[:3])
+    assert ("bn2.out.weight" in folded.graph.node[-1].input) == (part != "training_info")
+
+
+def test_the_side_files_of_training_info_are_taken_in(tmp_path):
+    model = two_layers()
+    rate = model.training_info.add().algorithm.initializer.add(name="rate", data_type=1, data_location=1)
+    rate.external_data.add(key="location", value="rate")
+    np.float32(0.25).tofile(tmp_path / "rate")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    (kept,) = bnlab.fold(tmp_path / "m.onnx").training_info[0].algorithm.initializer
+    assert onnx.numpy_helper.to_array(kept) == 0.25
+
+
 def test_a_chain_is_rounded_once_from_float64():
     net = Net((1, 64))
     weight, scale, var = (np.float32(a) for a in (net.normal(64, 8), net.normal(8), net.normal(8) ** 2))
