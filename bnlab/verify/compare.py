@@ -71,7 +71,7 @@ def compare(
         rules.setdefault(rule, []).append(name)
         difference = measure(name, a, e, allowed)
         outputs.append(difference.with_channels_on(channel_axis))
-        causes += _describe(difference, a, e, allowed)
+        causes += describe(difference, a, e, allowed)
     words = (rule + f" for {', '.join(names)}" * (len(rules) > 1) for rule, names in rules.items())
     return Comparison(outputs, causes, "; ".join(words))
 
@@ -152,7 +152,8 @@ def _allowed(actual: Array, expected: Array, rtol: float | None, atol: float | N
     return (atol or 0) + (rtol or 0) * size, f"{atol or 0:g} + {rtol or 0:g} * |expected|"
 
 
-def _describe(difference: Difference, actual: Array, expected: Array, allowed: Array) -> list[str]:
+def describe(difference: Difference, actual: Array, expected: Array, allowed: Array) -> list[str]:
+    """What is wrong with an array, in words: nothing if it is right."""
     name = difference.name
     if difference.ok:
         return []

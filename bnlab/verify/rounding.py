@@ -27,11 +27,12 @@ _ORDINARY = 16  # no magnitude up to this counts as huge
 _CHANCE = 1e-4  # a pattern of magnitudes that is less likely than this is taken as real
 
 
-def allowed(actual: Array, expected: Array) -> tuple[Array, str]:
-    """A bound for each element, and the rule in words."""
-    dtype = next((dtype for dtype in LIMITS if dtype in (actual.dtype, expected.dtype)), None)
-    if dtype is None or not expected.size or actual.shape != expected.shape:
+def allowed(actual: Array, expected: Array, dtype: DType | None = None) -> tuple[Array, str]:
+    """A bound for each element, and the rule in words. `dtype` is the arithmetic's, if that is known."""
+    own = next((own for own in LIMITS if own in (actual.dtype, expected.dtype)), None)
+    if own is None or not expected.size or actual.shape != expected.shape:
         return np.zeros(()), "none, for values that are exact"
+    dtype = own if dtype is None else dtype
     limits = LIMITS[dtype]
     with np.errstate(all="ignore"):
         a, e = actual.astype(FLOAT64), expected.astype(FLOAT64)

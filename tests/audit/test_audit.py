@@ -181,6 +181,37 @@ def test_no_batch_norm_blames_the_exporter():
     assert "exporter probably folded" in str(report.findings[0])
 
 
+def test_an_audit_that_examined_nothing_does_not_say_passed(cli, tmp_path):
+    net = Net((1, 2)).add("Relu")
+    onnx.save(net.model(), path := tmp_path / "m.onnx")
+    report = bnlab.audit(path, net.sample())
+    assert report.examined == []
+    for text in (str(report), report._repr_html_(), cli("audit", path).out):
+        assert "Nothing was examined" in text
+        assert "Passed" not in text
+
+
+def test_the_verdict_says_what_was_and_was_not_examined():
+    net = Net((4, 2)).bn(2).add("Mystery", domain="custom").bn(2, mean="m")
+    model = net.model(domains=["custom"])
+    model.graph.input.append(net.value("m", (2,)))
+    report = bnlab.audit(model)
+    assert report.examined == ["the mode and eps of 2 nodes", "the parameters of 1 node"]
+    assert [text.partition(" (")[0] for text in report.not_examined] == [
+        "the parameters of 1 node",
+        "2 nodes on real activations",
+        "the other operators and the outputs",
+    ]
+    assert "Not examined: the parameters" in str(report)
+    report = bnlab.audit(model, [net.sample(), np.zeros(2, np.float32)])
+    assert "1 node on real activations" in report.examined
+    assert ("Incomplete" in str(report), "Passed" in str(report)) == (True, False)
+
+
+def test_one_huge_scale_leaves_the_other_channels_alive():
+    assert ("note", "dead_channels") not in kinds(bnlab.audit(Net((4, 3)).bn(3, scale=[1e7, 1, 2]).model()))
+
+
 def test_memory_does_not_grow_with_depth():
     def peak(depth):
         net = Net((1, 4, 256, 256))

@@ -15,7 +15,9 @@ from bnlab.graph.inferred import Inferred
 from bnlab.graph.load import Source, inline_functions, load
 from bnlab.graph.nodes import every_node, name_of, title
 from bnlab.verify.audit import stored
+from bnlab.verify.audit.coverage import Coverage
 from bnlab.verify.audit.report import AuditReport, Finding, Layer
+from bnlab.verify.difference import Difference
 
 __all__ = ["AuditReport", "Finding", "Layer", "audit"]
 
@@ -26,8 +28,8 @@ def audit(source: Source, inputs: Any = None, module: Any = None, *, backend: st
     """List each BatchNormalization node, and find its faults. `report.ok` is false only for errors.
 
     With `inputs` ({name: array}, or arrays in the graph's order), every top-level node also runs through
-    the generated kernels of `backend`, on its real activations. With the PyTorch `module` too, a
-    finding names the first node where the two part, and the cause.
+    the generated kernels of `backend`, on its real activations. With the PyTorch `module` too, the
+    outputs are compared, and a finding names the first node where the two part, and the cause.
     """
     if module is not None and inputs is None:
         raise InputError("Comparing with a module needs data to run both on. Pass inputs= too.")
@@ -57,12 +59,26 @@ def audit(source: Source, inputs: Any = None, module: Any = None, *, backend: st
     for node, layer in instances.items():
         findings += stored.examine(layer, node, inferred, constants)
 
-    ran_on = None
+    outputs, of_module = list[Difference](), Coverage()
     if feeds is not None:
+        # Imported here, since an audit with no inputs needs no compiler and no onnxruntime.
+        from bnlab.runtime.backends import resolve
+
+        backend = str(resolve(backend).name)
         top = {node: layer for node, layer in instances.items() if node.graph is model.graph}
-        ran_on = _run(model, feeds, top, module, backend, findings)
-    unique = sorted(dict.fromkeys(findings), key=lambda f: (f.severity != "error", f.kind == "not_folded"))
-    return AuditReport(layers, unique, ran_on if any(layer.error is not None for layer in layers) else None)
+        outputs = _run(model, feeds, top, module, backend, findings, of_module)
+    coverage = Coverage()
+    coverage.of_layers(layers, feeds is not None)
+    if module is None:
+        of_module.not_examined.append("the other operators and the outputs (no module was given)")
+    return AuditReport(
+        layers,
+        sorted(dict.fromkeys(findings), key=lambda f: (f.severity != "error", f.kind == "not_folded")),
+        backend if any(layer.error is not None for layer in layers) else None,
+        outputs,
+        coverage.examined + of_module.examined,
+        coverage.not_examined + of_module.not_examined,
+    )
 
 
 def _list_layers(
@@ -96,21 +112,29 @@ def _run(
     module: Any,
     backend: str,
     findings: list[Finding],
-) -> str:
-    # Imported here, since an audit with no inputs needs no compiler and no onnxruntime.
-    from bnlab.runtime.backends import resolve
-    from bnlab.verify.audit import activations, live
+    coverage: Coverage,
+) -> list[Difference]:
+    """Run the nodes, and add to `findings`. Returns how the outputs differ from the module's."""
+    from bnlab.verify.audit import live
+    from bnlab.verify.audit.activations import Activations
     from bnlab.verify.audit.module import Twin
+    from bnlab.verify.audit.outputs import compare_outputs
 
-    backend = resolve(backend).name
-    twin = None if module is None else Twin(module, list(feeds.values()))
-    for seen in live.run(activations.Activations(model, feeds, nodes), nodes, backend, findings):
+    named = {value.name or "": array for value, array in feeds.items()}
+    twin = None if module is None else Twin(module, named)
+    activations = Activations(model, feeds, nodes, list(model.graph.outputs) if twin else ())
+    for seen in live.run(activations, nodes, backend, findings):
         if twin is not None:
             twin.compare(seen)
         del seen
-    if twin is not None:
-        findings[:0] = twin.findings()
-    return str(backend)
+    if twin is None:
+        return []
+    outputs = compare_outputs(model, activations, twin.outputs, module, named)
+    findings[:0] = twin.findings(outputs, len(nodes))
+    why = "no layer of it is like them, or an earlier one differs"
+    coverage.add("{} against the module's layers", len(twin.agreed) + bool(twin.parting), len(nodes), why=why)
+    coverage.of_outputs(outputs.compared, len(model.graph.outputs), outputs.left)
+    return outputs.compared
 
 
 def _bind(graph: ir.Graph, inputs: Any) -> dict[ir.Value, Array]:

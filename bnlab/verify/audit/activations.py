@@ -34,13 +34,27 @@ class RunFailed(Unavailable):
 
 
 class Activations:
-    def __init__(self, model: ir.Model, feeds: Mapping[ir.Value, Any], targets: Iterable[ir.Node]) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        feeds: Mapping[ir.Value, Any],
+        targets: Iterable[ir.Node],
+        outputs: Sequence[ir.Value] = (),
+    ) -> None:
         # Declared shapes go stale when someone edits a model's batch size, so Shape is always run.
         self._model, self._constants = model, Constants(trust_shapes=False)
         self._order = {node: index for index, node in enumerate(model.graph)}
         self._done: set[ir.Node] = set()
-        self._readers = Counter(value for node in self._ancestors(targets) for value in self._reads(node))
+        self._outputs = outputs
+        needed = self._ancestors([*targets, *self._producers(outputs)])
+        self._readers = Counter([*outputs, *(value for node in needed for value in self._reads(node))])
         self._live = dict(feeds)
+
+    def outputs(self) -> list[Any]:
+        """The values named as outputs, once every target has had its turn."""
+        if rest := self._ancestors(self._producers(self._outputs)):
+            self._run(rest)
+        return [self._fetch(value) for value in self._outputs]
 
     def arguments(self, node: ir.Node) -> list[Any]:
         """A node's inputs. It runs those nodes before it that have not run yet."""
@@ -67,15 +81,22 @@ class Activations:
         captured = (value for value in inner if value is not None and value.graph is self._model.graph)
         return [*filter(None, node.inputs), *captured]
 
+    def _producers(self, values: Iterable[ir.Value]) -> list[ir.Node]:
+        """The nodes that have yet to compute these values."""
+        return [
+            node
+            for value in values
+            if (node := value.producer()) is not None
+            and node not in self._done
+            and self._stored(value) is None
+        ]
+
     def _ancestors(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         """These nodes and all that they still wait for, in the graph's order."""
         pending = list(nodes)
         found = set(pending)
         while pending:
-            for value in self._reads(pending.pop()):
-                node = value.producer()
-                if node is None or node in found or node in self._done or self._stored(value) is not None:
-                    continue
+            for node in set(self._producers(self._reads(pending.pop()))) - found:
                 found.add(node)
                 pending.append(node)
         return sorted(found, key=self._order.__getitem__)
@@ -123,7 +144,12 @@ class Activations:
         wanted = [value for value in made if self._readers[value] or value is also]
         part.graph.node.extend(map(ir.serde.serialize_node, nodes))
         part.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in wanted)
-        run = _session(part, feeds, opset_of(self._model))
+        try:
+            run = _session(part, feeds, opset_of(self._model))
+        except Unavailable as error:
+            if also or not self._outputs:
+                raise
+            run = _reference(part, error)
         del part
         try:
             results = dict(zip(wanted, run(feeds), strict=True))
@@ -149,6 +175,14 @@ def _session(part: onnx.ModelProto, feeds: Mapping[str, Any], opset: int) -> Any
         return start(onnx.version_converter.convert_version(part, target))
     except Exception as error:
         raise Unavailable(cause) from error
+
+
+def _reference(part: onnx.ModelProto, failure: Unavailable) -> Any:
+    """ONNX's own evaluator is slow, but has what onnxruntime lacks, such as a float64 Conv."""
+    try:
+        return peers.session("onnx-reference", part)
+    except Exception as error:
+        raise failure from error
 
 
 def _declare(name: str, data: Any) -> onnx.ValueInfoProto:

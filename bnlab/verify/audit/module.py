@@ -1,26 +1,24 @@
 """Where an ONNX model parts from the PyTorch module that it came from, and why."""
 
-import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from bnlab.errors import InputError
 from bnlab.graph.batchnorm import PARAMETERS
 from bnlab.graph.constants import Array
 from bnlab.optional import require
-from bnlab.runtime.arrays import from_numpy
 from bnlab.verify.audit.live import Seen
-from bnlab.verify.audit.report import Finding
+from bnlab.verify.audit.outputs import AGAIN, Outputs, run_copy
+from bnlab.verify.audit.report import Finding, Layer, count
+from bnlab.verify.files import Arrays
 
 _SAMPLE = 2**14  # elements kept of each activation, so that a deep module costs little memory
 _DRIFT = 1e-4  # of the largest value: what two right float32 engines may drift apart by
 _ATTRIBUTES = dict(zip(PARAMETERS, ("weight", "bias", "running_mean", "running_var"), strict=True))
 _NAMES = {"scale": "scale (weight)", "bias": "bias", "mean": "running mean", "var": "running variance"}
-_AGAIN = "Export the model again from this module."
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,59 +37,77 @@ class Call:
 class Twin:
     """Runs a copy of the module once, then pairs each ONNX node with one of its calls."""
 
-    def __init__(self, module: Any, inputs: Sequence[Array]) -> None:
-        self.calls, self.training = _record(module, inputs), any(m.training for m in module.modules())
+    def __init__(self, module: Any, feeds: Arrays) -> None:
+        self.calls, self.outputs = _record(module, feeds)
+        self.agreed: list[Layer] = []
         self.parting: Finding | None = None
-        self.agreed: list[str] = []
+        # These count only if the outputs differ, since a converter may have moved a layout or a factor.
+        self.doubts: dict[Call, Finding] = {}
 
     def compare(self, seen: Seen) -> None:
-        if self.parting is not None:
+        if self.parting is not None or not self.calls:
             return
-        x, y = _sample(seen.x), _sample(seen.y)
+        x, y, held = _sample(seen.x), _sample(seen.y), seen.layer.values
         tolerance = max(_DRIFT, 16 * float(ml_dtypes.finfo(seen.x.dtype).eps))
+        precision = max(1e-6, tolerance / 16 * (seen.x.itemsize == 2))
         names = {(value.name or "").rpartition(".")[0] for value in seen.node.inputs[1:] if value is not None}
 
         def likeness(call: Call) -> tuple[bool, ...]:
             same_input = call.shape == seen.x.shape and _gap(x, call.x) <= tolerance
             same_output = same_input and call.y is not None and _gap(y, call.y) <= tolerance
-            return same_input, same_output, call.name in names, call.shape == seen.x.shape
+            same_values = all(_same(held[role], array, precision) for role, array in call.values.items())
+            named = bool(call.name) and call.name in names
+            return same_output, same_input and (named or same_values), named, same_input, same_values
 
-        if not self.calls:
-            message = "The module has no BatchNorm call left to match this node."
-            self.parting = seen.layer.finding("error", "module_mismatch", message, _AGAIN)
-            return
         call = max(self.calls, key=likeness)  # the earliest, among equals
+        if not any(alike := likeness(call)):
+            return  # the module computes it in another way, such as by F.batch_norm
+        cause, remedy = next(self._causes(seen, call, x, y, tolerance, precision), ("", ""))
+        message = f"This is the first BN where the model parts from the module ({call.name!r}): {cause}."
+        finding = seen.layer.finding("error", "module_mismatch", message, remedy)
+        if cause and not any(alike[:2]):
+            self.doubts.setdefault(call, finding)
+            return
         self.calls.remove(call)
-        for cause, remedy in self._causes(seen, call, x, y, tolerance):
-            message = f"This is the first BN where the model parts from the module ({call.name!r}): {cause}."
-            self.parting = seen.layer.finding("error", "module_mismatch", message, remedy)
-            return
-        self.agreed.append(seen.layer.name)
+        self.doubts.pop(call, None)  # that was another node's call
+        if cause:
+            self.parting = finding
+        else:
+            self.agreed.append(seen.layer)
 
-    def findings(self) -> Iterator[Finding]:
-        if self.parting is not None:
-            yield self.parting
-            return
-        if self.agreed:
-            yield Finding(
-                "note", "module_agrees", None, f"The module agrees at all {len(self.agreed)} BNs compared."
+    def findings(self, outputs: Outputs, nodes: int) -> Iterator[Finding]:
+        """One error at most, which tells of the first BN that differs and of the outputs."""
+        differ = not all(output.ok for output in outputs.compared)
+        if parting := next(iter(self.doubts.values() if differ else ()), self.parting):
+            remedy = parting.remedy if outputs.remedy == AGAIN or not differ else outputs.remedy
+            yield replace(
+                parting, message=f"{parting.message} {outputs.problem or ''}".strip(), remedy=remedy
             )
-        if self.calls:
+            return
+        if outputs.problem:
+            yield Finding(
+                "error", "module_mismatch" if differ else "not_run", None, outputs.problem, outputs.remedy
+            )
+        if self.calls and len(self.agreed) == nodes:
             names = ", ".join(repr(call.name) for call in self.calls[:8]) + ", ..." * (len(self.calls) > 8)
             message = f"No node was compared with the module's {names}: the exporter probably folded them."
             yield Finding("note", "module_unmatched", None, message, "bnlab.export keeps every BN node.")
+        if not outputs.problem and (filled := sum(0 not in output.shape for output in outputs.compared)):
+            layers = f"at all {len(self.agreed)} BNs compared, and " * bool(self.agreed)
+            yield Finding(
+                "note", "module_agrees", None, f"The module agrees {layers}in {count(filled, 'output')}."
+            )
 
     def _causes(
-        self, seen: Seen, call: Call, x: Array, y: Array, tolerance: float
+        self, seen: Seen, call: Call, x: Array, y: Array, tolerance: float, precision: float
     ) -> Iterator[tuple[str, str]]:
         """Causes and remedies, the most telling first."""
-        layer, after = seen.layer, f"after {self.agreed[-1]!r}" if self.agreed else "before this one"
+        layer, after = seen.layer, f"after {self.agreed[-1].name!r}" if self.agreed else "before this one"
         if call.shape != seen.x.shape:
-            yield f"its input has shape {seen.x.shape}, and the module's {call.shape}", _AGAIN
+            yield f"its input has shape {seen.x.shape}, and the module's {call.shape}", AGAIN
         if (gap := _gap(x, call.x)) > tolerance:
-            hint = "Call module.eval(): it is in training mode." if self.training else _AGAIN
             cause = f"its input already differs, by {gap:.2g} of the largest value, so the cause is upstream"
-            yield f"{cause}, in a layer {after}", hint
+            yield f"{cause}, in a layer {after}", AGAIN
         tracked = "mean" in call.values
         if layer.mode == "train" and tracked and not call.training:
             yield "the node is in training mode, and the module in eval mode", "Export it in eval mode."
@@ -101,17 +117,16 @@ class Twin:
         if not np.isclose(layer.eps, call.eps, rtol=1e-6, atol=0):
             yield (
                 f"epsilon is {layer.eps:g} in the node and {call.eps:g} in the module",
-                _AGAIN,
+                AGAIN,
             )
         roles = [role for role in call.values if layer.mode == "inference" or role in ("scale", "bias")]
-        precision = max(1e-6, tolerance / 16 * (seen.x.itemsize == 2))
         for role in roles:
             if not _same(layer.values[role], call.values[role], precision):
-                yield _mix_up(role, layer.values[role], call, precision), _AGAIN
+                yield _mix_up(role, layer.values[role], call, precision), AGAIN
         if call.y is not None and (gap := _gap(y, call.y)) > 4 * tolerance:
             if not tracked:
                 cause = "only the module uses the batch's statistics (track_running_stats=False)"
-                yield cause, _AGAIN
+                yield cause, AGAIN
             yield (
                 f"inputs and parameters agree, yet the module is off from float64 by {gap:.2g} of the "
                 "largest value",
@@ -163,10 +178,8 @@ def _sample(array: Array) -> Array:
     return array.reshape(-1)[_positions(array.size)].astype(np.float64)
 
 
-def _record(module: Any, inputs: Sequence[Array]) -> list[Call]:
+def _record(module: Any, feeds: Arrays) -> tuple[list[Call], Arrays]:
     torch = require("torch", "Comparing with a PyTorch module")
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise InputError(f"module must be an eager torch.nn.Module, not {type(module).__name__}.")
     calls: list[Call] = []
 
     def host(tensor: Any) -> Array:
@@ -195,16 +208,9 @@ def _record(module: Any, inputs: Sequence[Array]) -> list[Call]:
 
         norm.register_forward_hook(hook, with_kwargs=True)
 
-    try:
-        twin = copy.deepcopy(module).cpu()  # a run in training mode would change the user's statistics
+    def watch_all(twin: Any) -> None:
         for name, part in twin.named_modules():
             if isinstance(part, torch.nn.modules.batchnorm._BatchNorm):
                 watch(name, part)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            twin(*(from_numpy(np.array(array), "torch") for array in inputs))
-    except Exception as error:  # it is the user's code
-        raise InputError(
-            f"The module fails on the model's inputs, given in the graph's order: {error}. "
-            "Pass the module that the model was exported from."
-        ) from error
-    return calls
+
+    return calls, run_copy(module, feeds, watch_all)

@@ -9,6 +9,7 @@ import numpy as np
 from bnlab.graph.constants import Array
 from bnlab.graph.nodes import Dims
 from bnlab.show import Document, Heading, Report, Table, Text
+from bnlab.verify.difference import Difference
 
 _SHOWN = 200  # rows of a display; to_dict() has them all
 
@@ -65,6 +66,9 @@ class AuditReport(Report):
     layers: list[Layer]
     findings: list[Finding]
     backend: str | None  # what ran the generated kernels; None if nothing ran
+    outputs: list[Difference]  # from the module's
+    examined: list[str]
+    not_examined: list[str]
 
     @property
     def errors(self) -> list[Finding]:
@@ -81,15 +85,16 @@ class AuditReport(Report):
         return plot_audit(self.layers)
 
     def document(self) -> Document:
-        errors, ran = len(self.errors), sum(layer.error is not None for layer in self.layers)
-        counts = f"{_count(errors, 'error')} and {_count(len(self.findings) - errors, 'note')}"
+        ran = sum(layer.error is not None for layer in self.layers)
         meanings = Counter(layer.meaning for layer in self.layers if layer.meaning)
         return Document(
-            f"Audit of {_count(len(self.layers), 'BatchNormalization node')}",
-            Text(f"{'Failed' if errors else 'Passed'}, with {counts}.", "fail" if errors else "pass"),
-            *(Text(f"{_count(count, 'node')} of {meaning}.", "muted") for meaning, count in meanings.items()),
+            f"Audit of {count(len(self.layers), 'BatchNormalization node')}",
+            self._verdict(),
+            f"Examined: {'; '.join(self.examined)}." if self.examined else None,
+            f"Not examined: {'; '.join(self.not_examined)}.",
+            *(Text(f"{count(n, 'node')} of {meaning}.", "muted") for meaning, n in meanings.items()),
             Text(
-                f"{_count(ran, 'node')} ran on the {self.backend} back end. Errors are from float64, "
+                f"{count(ran, 'node')} ran on the {self.backend} back end. Errors are from float64, "
                 "as a share of the largest output."
                 if ran
                 else "No kernel ran.",
@@ -101,6 +106,17 @@ class AuditReport(Report):
             self._finding_table() if self.findings else None,
             _more(self.findings),
         )
+
+    def _verdict(self) -> Text:
+        errors = len(self.errors)
+        counts = f"{count(errors, 'error')} and {count(len(self.findings) - errors, 'note')}"
+        if errors:
+            return Text(f"Failed, with {counts}.", "fail")
+        if not self.examined:
+            return Text("Nothing was examined, so there is no verdict.", "warn")
+        if any(finding.kind == "not_run" for finding in self.findings):
+            return Text(f"Incomplete, with {counts}: part of the model could not be run.", "warn")
+        return Text(f"Passed, with {counts}.", "pass")
 
     def _layer_table(self, ran: bool) -> Table:
         columns = ["node", "mode", "eps", "type", "input", "parameters", "folds into"]
@@ -128,7 +144,7 @@ class AuditReport(Report):
         return Table(["", "node", "what and remedy"], rows)
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 

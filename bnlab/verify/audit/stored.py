@@ -16,7 +16,7 @@ from bnlab.verify.audit.report import Finding, Layer
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 KEEP_WIDE = "Keep BatchNorm's parameters and arithmetic in float32, or use bfloat16."
 _REESTIMATE = "Reset the running statistics and estimate them again on finite data, in float32."
-_DEAD_SCALE = 1e-6  # of the layer's largest scale
+_DEAD_SCALE = 1e-6  # of the layer's largest scale, or of 1 if that is less
 _DEAD_SIGMAS = 6
 
 
@@ -117,7 +117,7 @@ def _degenerate(layer: Layer, node: ir.Node, values: Mapping[str, Array], eps: f
     if "scale" not in values:
         return
     size = np.abs(values["scale"])
-    if (dead := size <= _DEAD_SCALE * size.max(initial=0, where=np.isfinite(size))).any():
+    if (dead := size <= _DEAD_SCALE * min(size.max(initial=0, where=np.isfinite(size)), 1)).any():
         message = "The scale is zero, or nearly, in {}: a dead channel gives its bias whatever the input."
         yield layer.finding("note", "dead_channels", message, "Such channels can be pruned.", dead)
     readers = node.outputs[0].consumers()
