@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, compute_type
-from bnlab.verify.difference import Array
+from bnlab.verify.difference import Array, by_channel
 
 
 class Limits(NamedTuple):
@@ -23,6 +23,7 @@ LIMITS = {  # from the coarsest type
     FLOAT32: Limits(2**-15, 2048, 2**-10),
     FLOAT64: Limits(2**-37, 2048, 2**-32),
 }
+_CHANNEL, _ENOUGH = 4, 16  # a channel's median may be 4 times the array's limit, if 16 of its values differ
 _ORDINARY = 16  # no magnitude up to this counts as huge
 _CHANCE = 1e-4  # a pattern of magnitudes that is less likely than this is taken as real
 
@@ -43,14 +44,18 @@ def allowed(actual: Array, expected: Array, dtype: DType | None = None) -> tuple
         if probabilities:  # they take on their logits' absolute error, except where they saturate
             limits = Limits(max(limits.median, limits.worst / 8), np.inf, limits.worst)
             errors /= np.maximum(1, np.log(e.max() / scale) / 2)
-        errors = errors[floor < limits.median * scale]
+        errors = np.where((floor < limits.median * scale) & (errors <= limits.worst), errors, 0)
     # The longer a computation, the larger its usual error, and the further its worst lies from that.
-    small = errors[(errors > 0) & (errors <= limits.worst)]
-    median = float(np.median(small)) if small.size else 0
+    median = _medians(np.sort(errors.reshape(1, -1)))[0]
     share = limits.median
     if 0 < median <= limits.median:
         share = float(np.clip(limits.tail * median, limits.median, limits.worst))
-    return share * scale + floor, f"{share:.2g} of |expected| plus the typical size around it ({dtype})"
+    shares = np.asarray(share)
+    if e.ndim > 1:  # a fault in one channel leaves the whole array's median low
+        rows, limit = np.sort(by_channel(errors)), min(share, _CHANNEL * limits.median)
+        biased = (_medians(rows) > limit) & (np.count_nonzero(rows, axis=1) >= _ENOUGH)
+        shares = np.where(biased, limit, share).reshape(-1, *[1] * (e.ndim - 2))
+    return shares * scale + floor, f"{share:.2g} of |expected| plus the typical size around it ({dtype})"
 
 
 def scale_of(expected: Array) -> Array:
@@ -72,7 +77,8 @@ def _gaps(size: Array) -> Array:
     Among values spread evenly about zero, the next is r times the k-th smallest with probability r^-k.
     """
     ordered = np.unique(size)
-    ratios = ordered[1:] / ordered[:-1]
+    with np.errstate(divide="ignore", over="ignore"):
+        ratios = ordered[1:] / ordered[:-1]
     chances = ratios ** -np.maximum(np.cumsum(ordered[:-1] > 0), 1)
     return np.asarray(ordered[:-1][(chances < _CHANCE) & (np.minimum(ratios, ordered[1:]) > _ORDINARY)])
 
@@ -97,13 +103,18 @@ def _typical(size: Array, largest: float) -> Array:
     for axis, length in enumerate(size.shape):
         if 1 < length < size.size:
             slices = np.sort(np.moveaxis(size / typical, axis, 0).reshape(length, -1))
-            nonzero, distinct = np.count_nonzero(slices, axis=1), _distinct(slices)
-            medians = slices[np.arange(length), -(nonzero // 2) - 1]
             # A ReLU may leave k values of an ordinary channel, all small by chance.
-            factors = np.clip(1, medians, slices[:, -1] * _CHANCE ** (-1 / distinct))
+            factors = np.clip(
+                1, _medians(slices), slices[:, -1] * _CHANCE ** (-1 / np.maximum(_distinct(slices), 1))
+            )
             factors = factors.reshape(-1, *[1] * (size.ndim - axis - 1))
             typical = np.where(factors > 0, typical * factors, np.minimum(typical, unknown))
     return typical
+
+
+def _medians(rows: Array) -> Array:
+    """The lower median of each sorted row's nonzero values, or 0."""
+    return np.asarray(rows[np.arange(len(rows)), -(np.count_nonzero(rows, axis=1) // 2) - 1])
 
 
 def _distinct(rows: Array) -> Array:

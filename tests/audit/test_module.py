@@ -155,7 +155,7 @@ def test_untrained_statistics_are_not_taken_for_the_scale():
     ("change", "words"),
     [
         (lambda m: m[9].bias.add_(100), "by up to 100: "),
-        (lambda m: m[9].weight[1].mul_(1.01), "only in channel 1"),
+        (lambda m: m[9].bias[1].add_(1e-3), "only in channel 1"),
         (lambda m: m.append(nn.Flatten()), "has shape (4, 3, 6, 6), but (4, 108)"),
         (lambda m: m[10].train(), "training mode, and in eval mode they agree"),
     ],

@@ -218,3 +218,11 @@ def test_scattered_huge_values_hide_nothing(rng):
     expected = np.float32(rng.standard_normal((8, 500)) * np.where(rng.random((8, 500)) < 0.1, 1e7, 1))
     small = np.abs(expected) < 1
     assert bnlab.compare(expected + np.float32(0.01) * small, expected).outputs[0].wrong == small.sum()
+
+
+def test_a_slight_fault_in_one_channel_shows_through_a_deep_networks_rounding(rng):
+    exact = rng.standard_normal((2, 9, 6, 6))
+    actual = rounded(exact, rng, terms=10)
+    assert bnlab.compare(actual, exact).ok
+    actual[:, 4] += 5e-4
+    assert bnlab.compare(actual, exact).causes == ["output is wrong only in channel 4"]
