@@ -52,7 +52,9 @@ def build(traced: Traced) -> Check:
         tolerance = eps * np.abs(values[finite]).max(initial=0) + 8 * np.abs(
             stored[finite] - values[finite]
         ).max(initial=0)
-        places = np.linspace(0, values.size - 1, min(values.size, _SAMPLES)).astype(int)
+        # The check takes differences, so it fails on a right infinity. With nothing else to check, it should.
+        usable = np.flatnonzero(finite | ~finite.any())
+        places = usable[np.linspace(0, usable.size - 1, min(usable.size, _SAMPLES)).astype(int)]
         outputs.append(Expected(values.size, [(int(i), float(values[i])) for i in places], float(tolerance)))
     return Check(list(sizes.values()), inputs, outputs)
 

@@ -53,6 +53,12 @@ def test_the_check_fails_on_a_wrong_kernel(tmp_path):
     assert (result.returncode, "FAIL" in result.stdout) == (1, True)
 
 
+def test_a_mask_of_infinities_is_no_mismatch(tmp_path):
+    made = bnlab.generate(activation("Add", np.float32([-np.inf, 1])), tmp_path, target="cpp")
+    cpp(tmp_path, made.main)
+    assert run(tmp_path).returncode == 0
+
+
 def test_weights_in_a_file_are_verified(tmp_path):
     made = bnlab.generate(mlp(4, 6, 2), tmp_path, target="cpp", weights="file")
     cpp(tmp_path, made.main)

@@ -8,7 +8,9 @@ import pytest
 import bnlab
 from bnlab.errors import ModelError
 from bnlab.graph.bounds import limits_of
+from bnlab.graph.interval import Interval
 from bnlab.graph.network import Network
+from bnlab.graph.zonotope import Zonotope
 from tests.graph.builders import Net, run
 
 mp = pytest.importorskip("mpmath", reason="needs mpmath, which PyTorch brings").MPContext()
@@ -46,7 +48,7 @@ class Twin(Net):
         inside = [self.low + self.rng.random((3, *SHAPE[1:])) * (self.high - self.low), self.wide(3, 2, 2)]
         points = [np.where(corners, self.low, self.high), *inside, np.zeros(SHAPE)]
         self.y = exact(np.clip(np.concatenate(points), self.low, self.high))
-        self.skip = "x", self.y
+        self.skip, self.x = ("x", self.y), self.y
 
     def wide(self, *shape):
         return self.normal(*shape) * 10 ** self.rng.uniform(-self.decades, self.decades, shape)
@@ -158,15 +160,20 @@ def assert_sound(net):
     doubt = abs(net.y) * mp.ldexp(1, -900)  # the reference's own rounding
     assert ((lower <= net.y + doubt) & (net.y - doubt <= upper)).all(), [node.op_type for node in net.nodes]
     assert ((loose[0] <= close[0]) & (close[1] <= loose[1])).all()
+    # The intervals could hide a fault in the terms, so each point must also fit its own values of them.
+    box = Zonotope.box(Interval(net.low, net.high))
+    chosen = np.flatnonzero(box.slack)
+    (y,) = Network(model).run([box.with_terms(0, chosen)])
+    unknowns = (net.x - exact(box.centre)).reshape(-1, 4)[:, chosen] / exact(box.slack.flat[chosen])
+    rows = exact(y.stacked(1 + chosen.size, 0)).reshape(-1, 4)
+    missed = net.y.reshape(-1, 4) - rows[0] - unknowns @ rows[1:]
+    assert (abs(missed) <= exact(y.slack).ravel() + abs(rows).sum(0) * mp.ldexp(1, -900)).all()
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_operator_is_sound(name):
     for seed, decades in enumerate([0, 0, 1, 3, 12, 40]):
-        net = LAYERS[name](Twin(seed, decades))
-        if seed % 2:  # so that a wrong slope shows, and not only a wrong range
-            LAYERS["Sub"](net)
-        assert_sound(net)
+        assert_sound(LAYERS[name](Twin(seed, decades)))
 
 
 def random_network(seed):
@@ -185,13 +192,18 @@ def test_random_networks_are_sound(seed):
     assert_sound(random_network(seed))
 
 
-@pytest.mark.parametrize("size", [1e-320, 1e-200, 1e-160])
-def test_underflow_is_sound(size):
-    net = Twin(1, 0)
-    for op, function in ("MatMul", np.matmul), ("Mul", np.multiply):
-        weight = net.normal(2, 2) * size
-        net.then(function(net.y, exact(weight)), op, weight)
-    assert_sound(net.curve("Mul", lambda v: v * 1e300, 1e300))
+@pytest.mark.parametrize("op", ["MatMul", "Mul"])
+def test_a_product_that_underflows_is_not_taken_for_zero(op):
+    model = Net((1, 1), np.float64).add(op, [[1e-200]]).add("Mul", 1e300).model()
+    lower, upper = bnlab.bounds(model, 1e-200, 1e-200)
+    assert lower <= 1e-100 <= upper
+
+
+def test_softmax_of_large_close_values():
+    x = 1e12 + np.float64([[0, 0.25, 1]])
+    lower, upper = bnlab.bounds(Net((1, 3), np.float64).add("Softmax").model(), x, x)
+    powers = np.exp(x - 1e12)
+    assert ((lower <= powers / powers.sum()) & (powers / powers.sum() <= upper)).all()
 
 
 def test_overflow_is_refused():
