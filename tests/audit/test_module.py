@@ -177,7 +177,7 @@ def test_training_mode_is_blamed_only_if_eval_mode_agrees(files):
     module, folded = copy.deepcopy(files[0]).train(), bnlab.fold(files[1]["torch"])
     assert bnlab.audit(folded, X, module).errors[0].remedy == "Call module.eval()."
     module[9].bias.add_(1)
-    assert "training mode" not in str(bnlab.audit(folded, X, module).errors[0])
+    assert "differ in eval mode too" in bnlab.audit(folded, X, module).errors[0].message
     assert module.training
 
 

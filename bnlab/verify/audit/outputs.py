@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,9 @@ def compare_outputs(
         if (evaluated := again(lambda twin: twin.eval())) and not _judge(ours, evaluated, dtype)[1]:
             problem += " The module is in training mode, and in eval mode they agree."
             return Outputs(compared, problem, "Call module.eval().", left)
+        if evaluated:  # each run in training mode has moved its statistics since the export
+            problem += " The module is in training mode, but they differ in eval mode too."
+            return Outputs(compared, problem, f"Call module.eval(). {AGAIN}", left)
     elif dtype in (FLOAT16, BFLOAT16):
         narrow, wide = again(lambda _: None, dtype), again(lambda _: None, FLOAT32)
         if narrow and wide:
@@ -145,7 +148,7 @@ def _judge(ours: Arrays, theirs: Arrays, dtype: DType) -> tuple[list[Difference]
     for name, actual in ours.items():
         allowed, _ = rounding.allowed(actual, theirs[name], dtype)
         compared.append(measure(name, actual, theirs[name], allowed))
-        causes += describe(compared[-1], actual, theirs[name], allowed)
+        causes += describe(replace(compared[-1], name=f"output {name!r}"), actual, theirs[name], allowed)
     return compared, causes
 
 
