@@ -37,7 +37,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     kernel.pointer(memory[out], "y", written=True)
     batches = product(batch)
     text["sizes"] = {name: kernel.size(size) for name, size in {"m": m, "k": k, "n": n}.items()}
-    headers = headers_for(context)
+    headers = [*headers_for(context), "sums.h"]
     if context.target == "cuda":
         blocks: Size = batches * ceil_div(m, _TILE) * ceil_div(n, _TILE)
         launch = kernel.launch("product.cu", "product", blocks, THREADS, headers, tile=_TILE, **text)

@@ -6,6 +6,7 @@ from bnlab.codegen.lowering.kernel import COLUMN, ROW, Context, Kernel, offset, 
 from bnlab.codegen.operators.dims import dense_strides, product
 from bnlab.codegen.operators.work import Mean, Softmax
 from bnlab.codegen.program import Launch, Strategy
+from bnlab.dtypes import FLOAT64
 
 _THREADS = 128
 _FEW_VALUES = 32
@@ -33,7 +34,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     log = isinstance(work, Softmax) and work.log
 
     def launch(name: str, grid: Size, team: int) -> tuple[Launch]:
-        headers = ["model/team.h"] * (team > 1)
+        headers = ["sums.h"] * (x.dtype == FLOAT64) + ["model/team.h"] * (team > 1)
         return (kernel.launch(template, name, grid, _THREADS, headers, team=team, log=log, **text),)
 
     if context.target == "cpp":

@@ -5,7 +5,10 @@ template <class V, class Real> FORMULA V clip(V v, Real low, Real high) {
   v = v < low ? low - V{} : v;
   return v > high ? high - V{} : v;
 }
-template <class V> FORMULA V sigmoid(V v) { return 1 / (1 + exponential(-v)); }
+template <class V> FORMULA V sigmoid(V v) {
+  const V small = exponential(v < V{} ? v : -v);  // can't overflow
+  return (v < V{} ? small : 1 - V{}) / (1 + small);
+}
 
 // Within one channel, BN is a line. Subtracting the mean first keeps it exact far from zero,
 // where x * slope + offset would cancel. Only the backward pass uses `gain`.

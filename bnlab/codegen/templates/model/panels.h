@@ -13,21 +13,31 @@ template <class V> FORMULA V multiply_add(V a, V b, V sum) {
 template <class V, int K, int STRIDE, int ROWS, int COLUMNS, class T, class Real, class Finish>
 FORMULA void tile(const T* x, const Real* panel, long long row, long long column, Finish finish) {
   constexpr int L = LANES<V>, VECTORS = COLUMNS > L ? 2 : 1;
-  V sums[ROWS][2];
-#pragma GCC unroll 12
-  for (int i = 0; i < ROWS; ++i) sums[i][0] = sums[i][1] = V{};
+  constexpr int RUNS = (K + PRODUCT_RUN - 1) / PRODUCT_RUN, RUN = (K + RUNS - 1) / RUNS;
+  constexpr int STRETCH = 16;  // runs that are simply added up, which is cheaper than carrying each
+  V sums[ROWS][2], recent[ROWS][2] = {}, totals[ROWS][2] = {};
   x += row * STRIDE;
-  for (long long k = 0; k < K; ++k, ++x, panel += VECTORS * L) {
-    const V left = load(panel), right = load(panel + (VECTORS - 1) * L);
+  for (int run = 0; run < RUNS; ++run) {
 #pragma GCC unroll 12
-    for (int i = 0; i < ROWS; ++i) {
-      const V value = splat<V>(widen(x[i * (long long)STRIDE]));
-      sums[i][0] = multiply_add(value, left, sums[i][0]);
-      if constexpr (VECTORS == 2) sums[i][1] = multiply_add(value, right, sums[i][1]);
+    for (int i = 0; i < ROWS; ++i) sums[i][0] = sums[i][1] = V{};
+    for (const T* const stop = x + smaller(K - run * RUN, RUN); x < stop; ++x, panel += VECTORS * L) {
+      const V left = load(panel), right = load(panel + (VECTORS - 1) * L);
+#pragma GCC unroll 12
+      for (int i = 0; i < ROWS; ++i) {
+        const V value = splat<V>(widen(x[i * (long long)STRIDE]));
+        sums[i][0] = multiply_add(value, left, sums[i][0]);
+        if constexpr (VECTORS == 2) sums[i][1] = multiply_add(value, right, sums[i][1]);
+      }
     }
+    if constexpr (RUNS > 1)
+#pragma GCC unroll 12
+      for (int e = 0; e < ROWS * VECTORS; ++e) recent[e % ROWS][e / ROWS] += sums[e % ROWS][e / ROWS];
+    if (RUNS > STRETCH && run % STRETCH == STRETCH - 1)
+      for (int e = 0; e < ROWS * VECTORS; ++e) carry(totals[e % ROWS][e / ROWS], recent[e % ROWS][e / ROWS]);
   }
 #pragma GCC unroll 12
   for (int i = 0; i < ROWS; ++i) {
+    for (int j = 0; RUNS > 1 && j < VECTORS; ++j) sums[i][j] = RUNS > STRETCH ? totals[i][j] + recent[i][j] : recent[i][j];
     finish(row + i, column, sums[i][0], VECTORS == 2 ? L : COLUMNS);
     if constexpr (VECTORS == 2) finish(row + i, column + L, sums[i][1], COLUMNS - L);
   }

@@ -8,16 +8,21 @@
     const long long batch = piece / down, top = piece % down * ROWS;
     for (long long column = 0; column < n; column += LANES<V>) {
       const long long count = smaller(n - column, LANES<V>);
-      V sums[ROWS] = {};
-      for (long long p = 0; p < k; ++p) {
-        const V weights = fetch<V>(b + {{ b[0] }} + p * {{ b[1] }} + column * {{ b[2] }}, {{ b[2] }}, count);
+      V sums[ROWS] = {}, totals[ROWS] = {};
+      for (long long front = 0;; front += PRODUCT_RUN) {
+        for (long long p = front; p < smaller(front + PRODUCT_RUN, k); ++p) {
+          const V weights = fetch<V>(b + {{ b[0] }} + p * {{ b[1] }} + column * {{ b[2] }}, {{ b[2] }}, count);
 #pragma GCC unroll {{ rows }}
-        for (int i = 0; i < ROWS; ++i)
-          sums[i] += widen(a[{{ a[0] }} + smaller(top + i, m - 1) * {{ a[1] }} + p * {{ a[2] }}]) * weights;
+          for (int i = 0; i < ROWS; ++i)
+            sums[i] += widen(a[{{ a[0] }} + smaller(top + i, m - 1) * {{ a[1] }} + p * {{ a[2] }}]) * weights;
+        }
+        if (front + PRODUCT_RUN >= k) break;
+#pragma GCC unroll {{ rows }}
+        for (int i = 0; i < ROWS; ++i) carry(totals[i], sums[i]);
       }
       for (int i = 0; i < ROWS && top + i < m; ++i) {
         const long long row = batch * m + top + i;
-        V v = sums[i];
+        V v = k > PRODUCT_RUN ? totals[i] + sums[i] : sums[i];
 {{ parts.lines(statements, 8) }}        put(y + row * n + column, v, count);
       }
     }

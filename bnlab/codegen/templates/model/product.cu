@@ -7,8 +7,12 @@
   const long long across = ceil_div(n, TILE), down = ceil_div(m, TILE), batch = blockIdx.x / (across * down);
   const long long top = blockIdx.x / across % down * TILE, left = blockIdx.x % across * TILE;
   const int tx = threadIdx.x % 16, ty = threadIdx.x / 16;
-  Real sums[4][4] = {};
+  Real sums[4][4] = {}, totals[4][4] = {};
   for (long long front = 0; front < k; front += DEPTH) {
+    if (k > PRODUCT_RUN && front % PRODUCT_RUN == 0) {
+#pragma unroll
+      for (int e = 0; e < 16; ++e) carry(totals[e / 4][e % 4], sums[e / 4][e % 4]);
+    }
     // Neighbouring threads load along whichever axis is contiguous.
     for (int e = threadIdx.x; e < TILE * DEPTH; e += {{ threads }}) {
       const int {{ "i = e / DEPTH, p = e % DEPTH" if a[2] == "1" else "i = e % TILE, p = e / TILE" }};
@@ -27,7 +31,7 @@
   for (int e = 0; e < 16; ++e) {
     const long long i = top + ty + e / 4 * 16, row = batch * m + i, column = left + tx + e % 4 * 16;
     if (i >= m || column >= n) continue;
-    V v = sums[e / 4][e % 4];
+    V v = k > PRODUCT_RUN ? totals[e / 4][e % 4] + sums[e / 4][e % 4] : sums[e / 4][e % 4];
 {{ parts.lines(statements, 4) }}    y[row * n + column] = narrow<{{ T }}>(v);
   }
 }
