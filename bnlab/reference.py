@@ -1,8 +1,10 @@
 """Batch Normalization in float64 NumPy: the specification that everything else is judged by.
 
-It is written to be read, and shares no code with the kernels.
+It is written to be read, and shares no code with the kernels. Sums and products are scaled by powers of two,
+which changes no digit, so that they overflow or underflow only where the result does.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,14 +26,8 @@ def batch_norm(
     channel_axis: int = 1,
 ) -> Array:
     """y = activation((x - mean) / sqrt(var + eps) * scale + bias + residual)."""
-    x = _wide(x)
-    scale, bias, mean, var = (
-        _per_channel(p, x, channel_axis) for p in (_or(scale, 1), _or(bias, 0), mean, var)
-    )
-    y = (x - mean) / np.sqrt(var + eps) * scale + bias
-    if residual is not None:
-        y = y + _wide(residual)
-    return np.maximum(y, 0) if _is_relu(activation) else y
+    inv_std = 1 / np.sqrt(_wide(var) + eps)
+    return _normalise(_wide(x), scale, bias, mean, inv_std, residual, activation, channel_axis)
 
 
 def batch_norm_train(
@@ -51,20 +47,16 @@ def batch_norm_train(
     x = _wide(x)
     rows = _by_channel(x, channel_axis)
     count = max(rows.shape[1], 1)
+    unit = _unit(rows)
+    rows = rows / unit[:, None]
     mean = rows.sum(axis=1) / count
-    var = np.square(rows - mean[:, None]).sum(axis=1) / count
-    y = batch_norm(
-        x,
-        scale,
-        bias,
-        mean,
-        var,
-        eps=eps,
-        residual=residual,
-        activation=activation,
-        channel_axis=channel_axis,
-    )
-    return y, mean, var, 1 / np.sqrt(var + eps)
+    mean += np.nan_to_num((rows - mean[:, None]).sum(axis=1)) / count  # a constant channel gets var = 0
+    spread = np.square(rows - mean[:, None]).sum(axis=1) / count
+    with np.errstate(over="ignore"):
+        mean, var = mean * unit, spread * unit * unit
+    in_range = np.isfinite(var) & (var + eps >= np.finfo(np.float64).smallest_normal)
+    inv_std = 1 / np.where(in_range, np.sqrt(var + eps), np.hypot(np.sqrt(spread) * unit, np.sqrt(eps)))
+    return _normalise(x, scale, bias, mean, inv_std, residual, activation, channel_axis), mean, var, inv_std
 
 
 def batch_norm_backward(
@@ -90,17 +82,19 @@ def batch_norm_backward(
             raise ValueError("The gradient of ReLU needs the forward output: pass y=.")
         g = np.where(_wide(y) <= 0, 0, g)
     scale, mean, inv_std = (_per_channel(p, x, channel_axis) for p in (_or(scale, 1), mean, inv_std))
-    x_hat = (x - mean) * inv_std
-    dscale = _by_channel(g * x_hat, channel_axis).sum(axis=1)
-    dbias = _by_channel(g, channel_axis).sum(axis=1)
-    direct = g
+    x_hat = _product(*_deviation(x, mean), inv_std)
+    unit = _per_channel(_unit(_by_channel(g, channel_axis)), x, channel_axis)
+    direct = g / unit
+    dscale = _by_channel(direct * x_hat, channel_axis).sum(axis=1)
+    dbias = _by_channel(direct, channel_axis).sum(axis=1)
     if training and x.size:
         count = x.size // dbias.size
         through_statistics = _per_channel(dbias, x, channel_axis) + x_hat * _per_channel(
             dscale, x, channel_axis
         )
-        direct = g - through_statistics / count
-    dx = direct * scale * inv_std
+        direct = direct - through_statistics / count
+    dx = _product(direct, unit, scale, inv_std)
+    dscale, dbias = dscale * unit.ravel(), dbias * unit.ravel()
     return (dx, dscale, dbias, g) if residual_grad else (dx, dscale, dbias)
 
 
@@ -131,6 +125,41 @@ def update_running(
         var = var * count / (count - 1)
     weight = 1 - momentum if convention == "onnx" else momentum
     return (1 - weight) * running_mean + weight * mean, (1 - weight) * running_var + weight * var
+
+
+def _normalise(
+    x: Array,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    mean: ArrayLike,
+    inv_std: Array,
+    residual: ArrayLike | None,
+    activation: str | None,
+    axis: int,
+) -> Array:
+    scale, bias, mean, inv_std = (
+        _per_channel(p, x, axis) for p in (_or(scale, 1), _or(bias, 0), mean, inv_std)
+    )
+    y = _product(*_deviation(x, mean), inv_std, scale) + bias
+    if residual is not None:
+        y = y + _wide(residual)
+    return np.maximum(y, 0) if _is_relu(activation) else y
+
+
+def _deviation(x: Array, mean: Array) -> tuple[Array, Array]:
+    """x - mean, as two factors that can't overflow."""
+    unit = np.where(np.abs(mean) > 1e290, 2.0, 1.0)
+    return x / unit - mean / unit, unit
+
+
+def _product(*factors: Array) -> Array:
+    fractions, exponents = zip(*map(np.frexp, reversed(factors)), strict=True)
+    return np.ldexp(math.prod(fractions), sum(exponents))
+
+
+def _unit(rows: Array) -> Array:
+    """A power of two near each row's largest magnitude."""
+    return np.ldexp(0.5, np.frexp(np.abs(rows).max(axis=1, initial=0))[1])
 
 
 def _wide(a: Any) -> Array:

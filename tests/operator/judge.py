@@ -110,14 +110,8 @@ class Problem:
         assert_rounded(
             mean, true_mean, np.sqrt(true_var) + peak(true_mean) * (self.x.dtype == F64), self.x.dtype
         )
-        # One pass sums squares about a channel's first value, in float64. So float64 data alone can see
-        # that the terms are larger than the variance, by that value's squared distance from the mean.
-        growth = 1
-        if self.x.dtype == F64 and self.x.size:
-            x_hat = np.moveaxis(self.x_hat(true_mean, true_var), self.channel_axis, 0)
-            growth = 1 + x_hat.reshape(len(x_hat), -1)[:, 0] ** 2
-        assert_rounded(var, true_var, growth * true_var, self.x.dtype)
-        assert_rounded(inv_std, true_inv_std, growth * true_inv_std, self.x.dtype)
+        assert_rounded(var, true_var, true_var, self.x.dtype)
+        assert_rounded(inv_std, true_inv_std, true_inv_std, self.x.dtype)
         self.assert_output(y, mean, var)
         return results
 

@@ -11,7 +11,7 @@ from bnlab.codegen import render
 from bnlab.codegen.activations import Activation
 from bnlab.codegen.expr import Size
 from bnlab.codegen.program import Argument, Buffer, Function, Launch, Real
-from bnlab.dtypes import C_NAMES, SHORT_NAMES, DType, compute_type
+from bnlab.dtypes import C_NAMES, FLOAT64, SHORT_NAMES, DType, compute_type
 
 Pass = Literal["inference", "train", "backward", "backward_eval"]
 
@@ -53,6 +53,33 @@ class Variant:
     @property
     def forward(self) -> bool:
         return self.kind in ("inference", "train")
+
+    @property
+    def narrow(self) -> bool:
+        """Whether double has more range and digits than the working type."""
+        return self.dtype != FLOAT64
+
+    @property
+    def centred(self) -> bool:
+        """Whether each part's sums are about a shift of its own."""
+        return self.kind == "train" and not self.narrow
+
+    @property
+    def total_fields(self) -> tuple[str, ...]:
+        """The doubles that a part of a channel is reduced to."""
+        return ("first", "second", "count", "shift") if self.centred else ("first", "second")
+
+    @property
+    def given_terms(self) -> tuple[str, ...]:
+        """What a channel's line is made from, besides the two terms that any sums give."""
+        if not self.needs_sums:
+            return self.per_channel
+        return self.present("scale", "bias") if self.forward else self.present("mean", "inv_std", "scale")
+
+    @property
+    def finish_reads(self) -> tuple[str, ...]:
+        """The tensors that merging the parts needs: x for its shift, and all that float64 may sum again."""
+        return ("x",) if self.narrow else self.summed
 
     def has(self, name: str) -> bool:
         return name in self.names
@@ -171,8 +198,10 @@ def _function(
     template: str, label: str, job: Variant, parameters: tuple[str, ...], options: tuple[tuple[str, Any], ...]
 ) -> Function:
     headers = [*(["pack.h"] if template.endswith(".cu") else ["vector.h", "pairs.h"]), "formulas.h"]
-    if job.kind != "inference":
-        headers.append("training.h")
+    headers += ["batchnorm/extremes.h", f"batchnorm/{'forward' if job.forward else 'backward'}.h"]
+    if job.needs_sums:
+        sums = f"batchnorm/{'moments' if job.forward else 'gradients'}"
+        headers += ["training.h", f"{sums}.h", *([] if job.narrow else ["sums.h", f"{sums}_f64.h"])]
     if job.needs_sums and template.endswith(".cu"):
         headers += ["reduce.h", "hints.h"]
     return render.function(

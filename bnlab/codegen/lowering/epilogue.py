@@ -17,7 +17,10 @@ from bnlab.codegen.operators.work import Map, Normalize, Operand, Tensor, known
 from bnlab.codegen.program import Launch
 from bnlab.dtypes import DType, compute_type
 
-_LINE = ("mean", "slope", "offset")
+_LINE = ("mean", "slope", "offset", "unit")
+# By the bytes of the working type: the powers of two that bring a line back into its range. A mean under the
+# first can't make v - mean overflow.
+_UNITS = {4: (2.0**100, 2.0**-126), 8: (2.0**900, 2.0**-900)}
 _NAMES = {"Gemm": "bias", "Add": "addend", "Sub": "term", "Mul": "factor", "Div": "term", "Clip": "bound"}
 
 
@@ -67,7 +70,9 @@ def epilogue_of(group: Group, context: Context) -> Epilogue:
             line = [Tensor((shape[1],), compute_type(work.out.dtype)) for _ in _LINE]
             result.prepare.append(_line_launch(work, line, context))
         operands = None, *(Operand(part, strides) for part in line)
-        result.terms.append(Term(comment, "normalise({0}, Line<V>{{{1}, {2}, {3}}})", operands, ("", *_LINE)))
+        value = "{0} * {4}" if len(line) == len(_LINE) else "{0}"
+        formula = "normalise(" + value + ", Line<V>{{{1}, {2}, {3}}})"
+        result.terms.append(Term(comment, formula, operands, ("", *_LINE[: len(line)])))
     return result
 
 
@@ -82,14 +87,18 @@ def _bias_of(stage: Stage | None, strides: Shape) -> np.ndarray | None:
 
 
 def _line(parameters: Sequence[np.ndarray], eps: float, real: DType) -> list[np.ndarray]:
-    """`forward_line` of formulas.h, worked out ahead."""
+    """What model/line.j2 computes, worked out ahead. The unit is left out if it is 1 throughout."""
     scale, bias, mean, var = parameters
+    limits, (up, down) = np.finfo(real), _UNITS[real.itemsize]
     with np.errstate(all="ignore"):
-        slope = scale / np.sqrt(var + eps)
+        std = np.sqrt(var + eps)
+        size = abs(scale / std)
+        shrinks = (scale != 0) & (size < limits.smallest_normal) | (size < 1) & (abs(mean) > up)
+        unit = np.select([size > limits.max, shrinks], [up, down], 1.0)
+        mean, slope = mean * unit, scale / (std * unit)
         lost = mean - mean.astype(real)
-        return [
-            part.astype(real) for part in (mean, slope, np.where(abs(lost) > 0, bias - lost * slope, bias))
-        ]
+        line = [mean, slope, np.where(abs(lost) > 0, bias - lost * slope, bias)]
+        return [part.astype(real) for part in line + [unit] * bool((unit != 1).any())]
 
 
 def _line_launch(work: Normalize, line: Sequence[Tensor], context: Context) -> Launch:
@@ -99,9 +108,8 @@ def _line_launch(work: Normalize, line: Sequence[Tensor], context: Context) -> L
     for name, part in zip(_LINE, line, strict=True):
         kernel.pointer(context.memory[part], f"line_{name}", written=True)
     grid = ceil_div(channels, THREADS) if context.target == "cuda" else 1
-    return kernel.launch(
-        "line.j2", "bn_line", grid, THREADS, ["formulas.h"], count=kernel.size(channels), eps=work.eps
-    )
+    text = {"count": kernel.size(channels), "eps": work.eps, "units": _UNITS[line[0].dtype.itemsize]}
+    return kernel.launch("line.j2", "bn_line", grid, THREADS, ["formulas.h"], **text)
 
 
 @dataclass

@@ -10,6 +10,10 @@ struct __nv_bfloat16 { unsigned short bits; };
 template <class Bits> FORMULA Bits rounded(Bits bits) { return bits + 0x7fff + (bits >> 16 & 1); }
 // Rounding could carry a NaN's low bits up into a number, so they go first.
 template <class V> FORMULA V plain_nan(V v) { return v == v ? v : __builtin_nanf("") - V{}; }
+FORMULA float plain_nan(float v) {  // with a mask, which GCC vectorises more readily than a choice
+  const unsigned nan = -unsigned(v != v);
+  return same_bits<float>((same_bits<unsigned>(v) & ~nan) | (0x7fc00000u & nan));
+}
 
 FORMULA float widen(__nv_bfloat16 v) { return same_bits<float>(unsigned(v.bits) << 16); }
 template <> struct Stored<__nv_bfloat16> {

@@ -21,6 +21,3 @@ template <class Real> FORMULA Line<Real> line_through(double mean, double slope,
   const double lost = mean - Real(mean);
   return {Real(mean), Real(slope), Real(lost < 0 || lost > 0 ? offset - lost * slope : offset), 0};
 }
-template <class Real> FORMULA Line<Real> forward_line(double mean, double inv_std, double scale, double bias) {
-  return line_through<Real>(mean, scale * inv_std, bias);
-}

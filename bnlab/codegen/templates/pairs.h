@@ -1,3 +1,7 @@
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"  // tests join with & and |, so that their loops vectorise
+#endif
+
 // The BN kernels move two vectors at a time. A pair of bfloat16 vectors holds the even values and the
 // odd ones, which shifts and masks give without a shuffle; any other pair holds its values in order.
 template <class V> struct Pair { V a, b; };

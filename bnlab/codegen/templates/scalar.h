@@ -1,8 +1,10 @@
 {% if target == "cuda" %}
 #define FORMULA __device__ __forceinline__
+#define RARE __device__ __forceinline__  // a call would need a stack
 #define SIZES __host__ __device__ inline
 {% else %}
 #define FORMULA static inline __attribute__((always_inline))
+#define RARE static __attribute__((noinline, cold, unused))
 #define SIZES static inline
 {% endif %}
 
@@ -24,12 +26,16 @@ template <class T> struct Stored {
 template <class T, class Real> FORMULA T narrow(Real v) { return Stored<T>::from(v); }
 
 {% if target == "cuda" %}
+FORMULA float magnitude(float v) { return fabsf(v); }
+FORMULA double magnitude(double v) { return fabs(v); }
 FORMULA double inverse_sqrt(double v) { return rsqrt(v); }
 FORMULA float exponential(float v) { return expf(v); }
 FORMULA double exponential(double v) { return exp(v); }
 FORMULA float hyperbolic_tangent(float v) { return tanhf(v); }
 FORMULA double hyperbolic_tangent(double v) { return tanh(v); }
 {% else %}
+FORMULA float magnitude(float v) { return __builtin_fabsf(v); }
+FORMULA double magnitude(double v) { return __builtin_fabs(v); }
 FORMULA double inverse_sqrt(double v) { return 1 / __builtin_sqrt(v); }
 FORMULA float exponential(float v) { return __builtin_expf(v); }
 FORMULA double exponential(double v) { return __builtin_exp(v); }
@@ -43,3 +49,7 @@ template <class To, class From> FORMULA To same_bits(From from) {
 }
 {% endif %}
 template <class Real> FORMULA bool is_finite(Real v) { return v - v == 0; }
+
+// The range of the normal numbers. Adding a value under LARGE to any other can't overflow, even 2^20 times over.
+template <class Real> struct Range { static constexpr Real SMALLEST = 0x1p-126f, LARGE = 0x1p80f, LARGEST = 0x1.fffffep127f; };
+template <> struct Range<double> { static constexpr double SMALLEST = 0x1p-1022, LARGE = 0x1p940, LARGEST = 0x1.fffffffffffffp1023; };

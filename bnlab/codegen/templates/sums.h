@@ -4,7 +4,7 @@ template <class V> FORMULA void carry(V& total, V& run) {
   const V sum = total + run, error = run - (sum - total);
   total = sum, run = error - error == 0 ? error : V{};  // an infinite sum must not turn into NaN
 }
-constexpr int PRODUCT_RUN = 256;  // a matrix product's terms in a run
+[[maybe_unused]] constexpr int PRODUCT_RUN = 256;  // a matrix product's terms in a run
 
 // term(first) + term(first + STEP) + ..., short of `end`.
 template <int STEP = 1, class Term> FORMULA double long_sum(long long first, long long end, Term term) {
@@ -15,5 +15,15 @@ template <int STEP = 1, class Term> FORMULA double long_sum(long long first, lon
     if (run != run) return run;
   }
   for (long long i = first; i < end; i += STEP) run += term(i);
+  return total + run;
+}
+
+// The same with runs of one term: slower, but little code for a path that is seldom taken.
+template <class Term> FORMULA double rare_sum(long long count, Term term) {
+  double total = 0, run = 0;
+{% if target == "cuda" %}
+#pragma unroll 1
+{% endif %}
+  for (long long i = 0; i < count && total == total; ++i) carry(total, run += term(i));
   return total + run;
 }

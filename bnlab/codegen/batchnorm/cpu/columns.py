@@ -48,7 +48,7 @@ class Columns(Family):
 
     @property
     def sizes(self) -> dict[str, Size]:
-        return {"period": self.period}
+        return {**super().sizes, "period": self.period}
 
     @cached_property
     def group(self) -> Size:
@@ -67,7 +67,9 @@ class Columns(Family):
 
     def sums(self, extra: Mapping[str, Argument]) -> Launch:
         variant = self.job.variant
-        names = variant.summed + variant.present("eps" if variant.forward else "mean", "dresidual")
+        names = variant.summed + variant.present(
+            *(["eps"] if variant.forward else ["mean", "inv_std"]), "dresidual"
+        )
         extra = {**extra, "group": self.group, "fold": self.fold, "past_cache": self.past_cache}
         grid = (self.groups * self.splits,)
         return self.job.launch("sum_columns.cpp", "sum_columns", names, extra, (grid,), strip=STRIP)

@@ -56,7 +56,7 @@ class Family:
     @property
     def sizes(self) -> dict[str, Size]:
         """What `apply` needs to find a value's line."""
-        raise NotImplementedError
+        return {"channels": self.job.shape.channels, "inner": self.job.shape.inner}
 
     @cached_property
     def total(self) -> Size:
@@ -85,28 +85,41 @@ class Family:
     def table(self) -> dict[str, Argument]:
         # An odd number of cache lines, so that the fields don't compete for the same cache sets.
         pitch = named("pitch", round_up(self.entries, 32) + 16)
-        lines = Buffer("lines", compute_type(self.job.variant.dtype), 5 * pitch, "scratch")
-        return {"lines": lines, "pitch": pitch}
+        variant = self.job.variant
+        lines = Buffer("lines", compute_type(variant.dtype), 5 * pitch, "scratch")
+        found = Buffer("found", FLOAT64, 2 * pitch, "scratch")
+        return {"lines": lines, "pitch": pitch, **({"found": found} if variant.needs_sums else {})}
+
+    @cached_property
+    def shared_table(self) -> dict[str, Argument]:
+        """The table, with the flag by which `finish` tells `apply` that a line is out of range."""
+        return {**self.table, "any_extreme": Buffer("any_extreme", FLOAT64, 1, "scratch")}
 
     def finish(self, sums: Mapping[str, Argument]) -> Launch:
         variant = self.job.variant
         _, channels, inner = self.job.shape
-        extra = {**sums, **(self.table if variant.writes else {}), "channels": channels, "inner": inner}
-        names = ("x", *variant.per_channel) if sums else variant.per_channel
+        extra = {
+            **sums,
+            **(self.shared_table if variant.writes else {}),
+            "channels": channels,
+            "inner": inner,
+        }
+        names = (variant.finish_reads if sums else ()) + variant.per_channel
         label = f"{'finish' if sums else 'lines'}_{self.name}"
         return self.job.launch("finish.cpp", label, names, extra, ((1,),), columns=self.name == "columns")
 
     def apply(self) -> Launch:
         variant = self.job.variant
-        extra = {**self.table, "total": self.total, **self.sizes, "past_cache": self.past_cache}
-        names = variant.reads + variant.writes
+        extra = {**self.shared_table, "total": self.total, **self.sizes, "past_cache": self.past_cache}
+        names = variant.reads + variant.writes + variant.given_terms
         return self.job.launch(f"apply_{self.name}.cpp", self.name, names, extra, ((self.tasks,),))
 
     def split(self) -> Iterator[Launch]:
         outer, channels, inner = self.job.shape
+        fields = len(self.job.variant.total_fields)
         stride = named("stride", round_up(channels, 8))
         partial = {
-            "partial": Buffer("partial", FLOAT64, 2 * stride * self.splits, "scratch"),
+            "partial": Buffer("partial", FLOAT64, fields * stride * self.splits, "scratch"),
             "stride": stride,
         }
         yield self.sums({**partial, "splits": self.splits, **self.job.shape._asdict()})

@@ -30,10 +30,6 @@ class Planes(Family):
     def entries(self) -> Size:
         return self.job.shape.channels
 
-    @property
-    def sizes(self) -> dict[str, Size]:
-        return {"channels": self.job.shape.channels, "inner": self.job.shape.inner}
-
     def stretch(self, size: int) -> Size:
         """Enough neighbouring channels that each sample gives `size` bytes in a row."""
         return ceil_div(size // self.job.variant.dtype.itemsize, self.job.shape.inner)

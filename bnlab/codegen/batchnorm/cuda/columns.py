@@ -1,5 +1,6 @@
 """Launches of the CUDA kernels for inner = 1, where neighbouring values run through the channels."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from bnlab.codegen.batchnorm.cuda.family import MAX_DEPTH, PACKS, RESIDENT_THREADS, THREADS, Family
@@ -43,11 +44,11 @@ class Columns(Family):
         strips = named("strips", ceil_div(width, across * self.lanes))
         return across, strips, {"rows": self.rows, "width": width, "channels": channels, "strips": strips}
 
-    def apply(self, job: Job, lines: Buffer | None) -> Launch:
+    def apply(self, job: Job, lines: Mapping[str, Argument]) -> Launch:
         across, strips, sizes = self.strip(APPLY_STRIP if self.lanes > 1 else 64)
         down = THREADS // across
         grid = (strips * ceil_div(self.rows, down * self.tuning.apply_packs),)
-        extra = {"lines": lines, **sizes} if lines else sizes
+        extra = {**lines, **sizes}
         return self.launch(job, "apply", extra, grid, (across, down), across * self.lanes * self.line_bytes)
 
     def resident(self) -> tuple[Launch, Size, Size]:
@@ -58,7 +59,7 @@ class Columns(Family):
         threads = clamp(ceil_pow2(ceil_div(self.rows, PACKS)) * across, 64, RESIDENT_THREADS)
         threads = named("threads", threads)
         depth = named("depth", ceil_div(self.rows, threads // across))
-        tables = across * self.lanes * (threads // 32 * 16 + self.line_bytes)
+        tables = across * self.lanes * (threads // 32 * (8 * self.total_doubles) + self.line_bytes)
         kept = self.kept(depth, threads, tables)
         launch = self.launch(
             self.job,
@@ -76,7 +77,7 @@ class Columns(Family):
         down = THREADS // across
         splits = named("splits", ceil_div(self.rows, self.split_depth(self.total // self.lanes) * down))
         parts = splits * self.repeat
-        partial = Buffer("partial", FLOAT64, 2 * self.job.shape.channels * parts, "scratch")
+        partial = Buffer("partial", FLOAT64, self.total_doubles * self.job.shape.channels * parts, "scratch")
         extra = {"partial": partial, **sizes, "depth": ceil_div(self.rows, splits * down), "splits": splits}
-        shared = across * (self.lanes * THREADS // 32 * 16)
+        shared = across * (self.lanes * THREADS // 32 * 8 * self.total_doubles)
         return self.launch(self.job, "sum", extra, (strips * splits,), (across, down), shared), partial, parts

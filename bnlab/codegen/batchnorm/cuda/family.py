@@ -1,6 +1,6 @@
 """What the two families of CUDA kernel share: the strategies, and how their launches are put together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -18,7 +18,7 @@ from bnlab.codegen.expr import (
     named,
 )
 from bnlab.codegen.program import SHARED_BYTES, SMS, Argument, Buffer, Launch, Strategy
-from bnlab.dtypes import compute_type
+from bnlab.dtypes import FLOAT64, compute_type
 
 THREADS = 256
 RESIDENT_THREADS = 512
@@ -41,7 +41,7 @@ class Family:
             "" if self.lanes > 1 else ", as the data is not whole aligned packs"
         )
         if not variant.needs_sums:
-            yield Strategy(self.name, f"one pass; {access}", (self.apply(self.job, None),), fits)
+            yield Strategy(self.name, f"one pass; {access}", (self.apply(self.job, {}),), fits)
             return
         if variant.writes:
             launch, possible, preferred = self.resident()
@@ -52,7 +52,7 @@ class Family:
         why = f"channels are split over the device, summed, then read again; {self.name}, {access}"
         yield Strategy("split", why, tuple(self.split()), fits)
 
-    def apply(self, job: Job, lines: Buffer | None) -> Launch:
+    def apply(self, job: Job, lines: Mapping[str, Argument]) -> Launch:
         raise NotImplementedError
 
     def resident(self) -> tuple[Launch, Size, Size]:
@@ -68,13 +68,15 @@ class Family:
         _, channels, inner = job.shape
         launch, partial, parts = self.sums()
         yield launch
-        extra: dict[str, Argument] = {"partial": partial}
-        if variant.writes:
-            extra["lines"] = lines = Buffer("lines", compute_type(variant.dtype), 4 * channels, "scratch")
+        lines = {
+            "lines": Buffer("lines", compute_type(variant.dtype), 4 * channels, "scratch"),
+            "found": Buffer("found", FLOAT64, 2 * channels, "scratch"),
+        }
+        extra: dict[str, Argument] = {"partial": partial, **(lines if variant.writes else {})}
         extra.update(channels=channels, inner=inner, count=self.count, parts=parts)
         team = named("finish_team", clamp(ceil_pow2(ceil_div(parts, 2)), 32, THREADS))
         geometry = (ceil_div(channels, THREADS // team),), (team, THREADS // team)
-        names = ("x", *variant.per_channel)
+        names = variant.finish_reads + variant.per_channel
         finish = job.launch("finish.cu", "finish", names, extra, geometry, threads=THREADS)
         yield replace(finish, overlaps=True)
         if variant.writes:
@@ -92,6 +94,10 @@ class Family:
     @property
     def line_bytes(self) -> int:
         return 4 * compute_type(self.job.variant.dtype).itemsize
+
+    @property
+    def total_doubles(self) -> int:
+        return len(self.job.variant.total_fields)
 
     @property
     def held_bytes(self) -> int:
@@ -119,12 +125,14 @@ class Family:
     ) -> Launch:
         variant = job.variant
         names = {
-            "apply": variant.reads + variant.writes + (() if "lines" in extra else variant.per_channel),
+            "apply": variant.reads + variant.writes + variant.given_terms,
             "sum": variant.summed + variant.writes[1:] + variant.per_channel,
             "resident": (*variant.summed, *variant.reads, *variant.writes, *variant.per_channel),
         }[stage]
         # Three tensors in flight leave registers for two packs of each.
         packs = min(self.tuning.sum_packs, 2 if len(variant.summed) > 2 else PACKS)
+        # With so little in flight, a multiprocessor has the registers to run four blocks at once.
+        light = stage == "sum" and len(variant.summed) == 2 and packs <= 2
         suffix = "_ragged" if self.ragged else "_scalar" if self.lanes == 1 else ""
         return job.launch(
             f"{'apply' if stage == 'apply' else 'sum'}_{self.name}.cu",
@@ -136,6 +144,7 @@ class Family:
             U=self.tuning.apply_packs if stage == "apply" else packs,
             ahead={"apply": 0, "sum": self.tuning.split_ahead, "resident": self.tuning.resident_ahead}[stage],
             reads_result=job.values is not self.job.values,
+            blocks=4 if light else 1,
             ragged=self.ragged,
             resident=stage == "resident",
             threads=RESIDENT_THREADS if stage == "resident" else THREADS,

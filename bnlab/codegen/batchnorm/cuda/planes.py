@@ -1,5 +1,6 @@
 """Launches of the CUDA kernels for inner > 1, where neighbouring values share a channel."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from bnlab.codegen.batchnorm.cuda.family import MAX_DEPTH, PACKS, RESIDENT_THREADS, THREADS, Family
@@ -23,11 +24,11 @@ from bnlab.dtypes import FLOAT64
 class Planes(Family):
     name = "planes"
 
-    def apply(self, job: Job, lines: Buffer | None) -> Launch:
+    def apply(self, job: Job, lines: Mapping[str, Argument]) -> Launch:
         _, channels, inner = job.shape
         tile = THREADS * self.tuning.apply_packs * self.lanes
         reach = clamp(inner, 2, tile)
-        extra: dict[str, Argument] = {"lines": lines} if lines else {}
+        extra: dict[str, Argument] = dict(lines)
         extra.update(total=self.total, channels=channels, inner=inner, reciprocal=ceil_div(2**32, reach))
         shared = (tile // reach + 2) * self.line_bytes
         return self.launch(job, "apply", extra, (ceil_div(self.total, tile),), (THREADS,), shared)
@@ -78,7 +79,7 @@ class Planes(Family):
         packs = outer * self.span
         depth = self.split_depth(packs * channels)
         splits = named("splits", ceil_div(packs, depth * THREADS))
-        partial = Buffer("partial", FLOAT64, 2 * channels * splits, "scratch")
+        partial = Buffer("partial", FLOAT64, self.total_doubles * channels * splits, "scratch")
         # Equal parts, so that no block is left with a sliver.
         extra = {
             "partial": partial,

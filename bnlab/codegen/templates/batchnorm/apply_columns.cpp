@@ -13,6 +13,10 @@
 {% endif %}
 
   const long long share = ceil_div(total, tasks * 64) * 64, end = smaller((task + 1) * share, total);
+  if (*any_extreme) {
+    {{ vectors.write_extreme("task * share", "end") | indent(4) }}
+    return;
+  }
   long long i = task * share, j = i % period;
   while (i < end) {
 {% set step = "L" if vectors.brain else "W" %}

@@ -27,11 +27,21 @@
 
   // Stored by lane, then by thread, so that reading them back meets no bank conflict.
   const unsigned j = threadIdx.y * blockDim.x + threadIdx.x;
-{{ packs.wait(false) }}  if (j < blockDim.x * V) {
+{{ packs.wait(false) }}  bool extreme = false;
+  if (j < blockDim.x * V) {
     const long long c = (first_column + j) % channels;
-    of_column[j % V * blockDim.x + j / V] = {{ "reinterpret_cast<const Line<Real>*>(lines)[c]" if job.needs_sums else passes.given_line() }};
+    const Line<Real> line = {{ packs.line }};
+    of_column[j % V * blockDim.x + j / V] = line, extreme = is_extreme(line);
   }
-  __syncthreads();
+  if (__syncthreads_or(extreme)) {
+#pragma unroll 1
+    for (int e = 0; e < U * V && inside(e / V); ++e) {
+      const long long i = offset(e / V) + e % V, c = (column + e % V) % channels;
+      const auto terms = {{ packs.terms }};
+      {{ passes.write_one(job.writes, "terms") | trim | indent(6) }}
+    }
+    return;
+  }
   Line<Real> line[V];
 #pragma unroll
   for (int k = 0; k < V; ++k) line[k] = of_column[k * blockDim.x + threadIdx.x];

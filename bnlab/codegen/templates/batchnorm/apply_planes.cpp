@@ -8,6 +8,10 @@
   {{ vectors.sweep() | trim | indent(2) }}
 
   const long long share = ceil_div(total, tasks * 64) * 64, begin = task * share, plane = begin / inner;
+  if (*any_extreme) {
+    {{ vectors.write_extreme("begin", "smaller(begin + share, total)") | indent(4) }}
+    return;
+  }
   if (begin < total) sweep(begin, smaller(begin + share, total), plane % channels, (plane + 1) * inner, stream);
   finish_streaming(stream);
 }

@@ -26,11 +26,21 @@
   const long long first_plane = start / inner;
   const unsigned skipped = larger(smaller(inner, TILE) - ((first_plane + 1) * inner - start), 0);
   const auto plane_of = [&](unsigned j) { return __umulhi(j + skipped, unsigned(reciprocal)); };
-{{ packs.wait(false) }}  for (unsigned plane = threadIdx.x; plane <= plane_of(size - 1); plane += THREADS) {
+{{ packs.wait(false) }}  bool extreme = false;
+  for (unsigned plane = threadIdx.x; plane <= plane_of(size - 1); plane += THREADS) {
     const long long c = (first_plane + plane) % channels;
-    of_plane[plane] = {{ "reinterpret_cast<const Line<Real>*>(lines)[c]" if job.needs_sums else passes.given_line() }};
+    const Line<Real> line = {{ packs.line }};
+    of_plane[plane] = line, extreme |= is_extreme(line);
   }
-  __syncthreads();
+  if (__syncthreads_or(extreme)) {
+#pragma unroll 1
+    for (int j = threadIdx.x; j < size; j += THREADS) {
+      const long long i = start + j, c = (first_plane + plane_of(j)) % channels;
+      const auto terms = {{ packs.terms }};
+      {{ passes.write_one(job.writes, "terms") | trim | indent(6) }}
+    }
+    return;
+  }
 
 #pragma unroll
   for (int u = 0; u < U; ++u) {

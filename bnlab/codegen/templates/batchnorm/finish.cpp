@@ -1,5 +1,6 @@
 {% import "batchnorm/passes.j2" as passes with context %}
 {% import "batchnorm/vectors.j2" as vectors with context %}
+{% set merged = "partial[{index} * stride + c]" %}
 {% if job.needs_sums %}
 // Adds up the partial sums, always in the same order, and works out each channel's results.
 {% else %}
@@ -7,30 +8,61 @@
 {% endif %}
 {{ vectors.signature() }}
 {% if job.needs_sums %}
-  // A part is an array of first sums and an array of second sums.
-  double *const first = partial, *const second = partial + stride;
+  // A part has an array for each of its sums.
   for (long long part = 1; part < parts; ++part)
 #pragma GCC ivdep
-    for (long long c = 0; c < channels; ++c) first[c] += first[part * 2 * stride + c], second[c] += second[part * 2 * stride + c];
-{% if job.forward %}
+    for (long long c = 0; c < channels; ++c) {
+      const auto sums = {{ vectors.total(merged) }} +
+                        {{ vectors.total(vectors.part("part", "c")) }};
+      {{ vectors.save_total(merged) }}
+    }
+{% if job.forward and job.narrow %}
   const T zero = {};
   if (count == 0) x = &zero, inner = 0;  // an empty channel has no first value
 {% endif %}
 
 {% endif %}
+{% if job.writes %}
+  int extreme = 0;
+{% endif %}
+{% set checked = job.needs_sums and not job.narrow %}
+{% if checked %}
+  int doubtful = 0;
+  for (long long c = 0; c < channels; ++c) {
+    const auto sums = {{ vectors.total(merged) }};
+{% if not job.forward %}
+    const double centre = widen(mean[c]), inverse = widen(inv_std[c]);
+{% endif %}
+    doubtful |= !{{ passes.channel_trusted() }};
+  }
+  const auto finish = [&](long long c, bool careful) __attribute__((always_inline)) {
+{% else %}
 #pragma GCC ivdep
   for (long long c = 0; c < channels; ++c) {
+{% endif %}
 {% if job.needs_sums %}
-    const Sums<double> sums = {first[c], second[c]};
+    const auto sums = {{ vectors.total(merged) }};
     {{ passes.fetch() | trim | indent(4) }}
-    {{ passes.finish("const Line<Real> line") | trim | indent(4) }}
+    {{ passes.finish(careful="careful") | trim | indent(4) }}
 {% else %}
-    const Line<Real> line = {{ passes.given_line() }};
+    const auto terms = {{ passes.given_terms() }};
 {% endif %}
 {% if job.writes %}
-    {{ vectors.save_line("c") | trim | indent(4) }}
+    {{ vectors.save_line() | trim | indent(4) }}
 {% endif %}
+{% if checked %}
+  };
+  if (count && doubtful)
+    for (long long c = 0; c < channels; ++c) finish(c, true);
+  else  // with no branch, so that it runs in vectors
+#pragma GCC ivdep
+    for (long long c = 0; c < channels; ++c) finish(c, false);
+{% else %}
   }
+{% endif %}
+{% if job.writes %}
+  *any_extreme = extreme;
+{% endif %}
 {% if columns and job.writes %}
 
   // One line a column, repeated to the end of the table. The spare field is room to work in.

@@ -6,12 +6,16 @@
   {{ passes.fetch("count") | trim | indent(2) }}
   let_next_kernel_start();
   wait_for_previous_kernel();
-  Sums<double> sums = {};
+  {{ passes.Total }} sums = {};
 #pragma unroll 4
   for (long long part = threadIdx.x; part < parts; part += blockDim.x)
-    sums = sums + reinterpret_cast<const Sums<double>*>(partial)[c * parts + part];
+    sums = sums + reinterpret_cast<const {{ passes.Total }}*>(partial)[c * parts + part];
   sums = team_sum(sums);
   if (team < channels && threadIdx.x == 0) {
-    {{ passes.finish("reinterpret_cast<Line<Real>*>(lines)[c]") | trim | indent(4) }}
+    {{ passes.finish() | trim | indent(4) }}
+{% if job.writes %}
+    reinterpret_cast<Line<Real>*>(lines)[c] = line_from<Real>(terms);
+    {{ passes.save_found(packs.found) }}
+{% endif %}
   }
 }

@@ -21,9 +21,13 @@
                       can_stream(dresidual + channel * inner);
 {% endif %}
 
-  alignas(64) double first[STRIP], second[STRIP];
-  alignas(64) Real origin[STRIP], pivot[STRIP], firsts[STRIP], seconds[STRIP];
-  for (long long j = 0; j < columns; ++j) first[j] = second[j] = 0;
+  alignas(64) double {{ job.total_fields | join("[STRIP], ") }}[STRIP];
+  const auto column = [&](long long j) { return {{ vectors.total("{name}[j]") }}; };
+  const auto save = [&](long long j, {{ passes.Total }} sums) { {{ vectors.save_total("{name}[j]") }} };
+  for (long long j = 0; j < columns; ++j) save(j, {});
+  alignas(64) Real pivot[STRIP], firsts[STRIP], seconds[STRIP];
+{% if not job.centred %}
+  alignas(64) Real origin[STRIP];
   if (total) {
 {% set source = "widen(x[(channel + c) * inner])" if job.forward else "Real(widen(mean[channel + c]))" %}
     if (inner == 1)
@@ -34,6 +38,7 @@
     for (long long j = own; j < columns; ++j) origin[j] = origin[j - own];
     store_pair(origin + columns, Pair<V>{});
   }
+{% endif %}
 
   for (long long from = split * share; total && from < end;) {
     const long long samples = smaller(end - from, fold), rows = smaller((end - from) / samples, RUN);
@@ -91,36 +96,62 @@
     }
 {% endif %}
 
-{% if job.forward %}
+{% if job.narrow %}
+{% set trusted = passes.trusted("Sums<Real>{firsts[j], seconds[j]}", "pivot[j] == 0 ? origin[j] : pivot[j]" if job.forward else "origin[j]", none if job.forward else "magnified", "|") %}
     int doubtful = 0;
-    for (long long j = 0; j < size; ++j) doubtful |= !{{ passes.in_range("seconds[j]") }};
-    for (long long j = 0; doubtful && j < size; ++j)
-      if (!{{ passes.in_range("seconds[j]") }}) {  // Go over the values again in double.
-        Sums<double> sums = {first[j], second[j]};
-        for (long long row = 0; row < rows; ++row) add_moments<double>(sums, widen(x[start + row * pitch + j]), origin[j]);
-        first[j] = sums.first, second[j] = sums.second;
-        firsts[j] = seconds[j] = 0, pivot[j] = origin[j];
-      }
+    for (long long j = 0; j < size; ++j) doubtful |= !in_range<Real>(Sums<Real>{firsts[j], seconds[j]});
+    if (doubtful) {
+{% if not job.forward %}
+      int magnified = 0;
+      for (long long c = 0; c < n; ++c) magnified |= {{ passes.magnifies("widen(inv_std[channel + c])") }};
+{% endif %}
+      const auto trusted = [&](long long j) { return {{ trusted }}; };
+      doubtful = 0;
+      for (long long j = 0; j < size; ++j) doubtful |= !trusted(j);
+      for (long long j = 0; doubtful && j < size; ++j)
+        if (!trusted(j)) {  // Sum again, in double.
+          Sums<double> sums = column(j);
+          for (long long i = start + j; i < start + rows * pitch; i += pitch)
+            {{ passes.add_again("sums", "i", "origin[j]") }}
+          save(j, sums);
+          firsts[j] = seconds[j] = 0{{ ", pivot[j] = origin[j]" if job.forward }};
+        }
+    }
 {% endif %}
     for (long long j = 0; j < size; ++j) {
-      const Sums<double> sums = {{ "recentre({firsts[j], seconds[j]}, rows, pivot[j], origin[j])" if job.forward else "{firsts[j], seconds[j]}" }};
-      first[j] += sums.first, second[j] += sums.second;
+{% if job.centred %}
+      const Centred run = {firsts[j], seconds[j], double(rows), pivot[j]};
+{% else %}
+      const Sums<double> run = {{ "recentre({firsts[j], seconds[j]}, rows, pivot[j], origin[j])" if job.forward else "{firsts[j], seconds[j]}" }};
+{% endif %}
+      save(j, column(j) + run);
     }
   }
 
   // From columns to channels.
-  for (int which = 0; which < 2; ++which) {
-    double *const sums = which ? second : first, *const result = partial + (split * 2 + which) * stride + channel;
-    for (long long j = own; j < columns; j += own)
-      for (long long k = 0; k < own; ++k) sums[k] += sums[j + k];
-    if (inner == 1) __builtin_memcpy(result, sums, n * sizeof(double));
-    else
-      for (long long c = 0; c < n; ++c) {
-        double sum = 0;
-        for (long long p = 0; p < inner; ++p) sum += sums[c * inner + p];
-        result[c] = sum;
+  for (long long j = own; j < columns; j += own)
+#pragma GCC ivdep
+    for (long long k = 0; k < own; ++k) save(k, column(k) + column(j + k));
+  if (inner != 1)
+    for (long long c = 0; c < n; ++c) {
+{% if job.centred %}
+      // The columns are equally long, so their mean is the shift, and each need only be moved there.
+      Centred sums = {};
+      for (long long j = c * inner; j < (c + 1) * inner; ++j) sums.count += count[j], sums.shift += shift[j] - shift[c * inner];
+      if (inner) sums.shift = shift[c * inner] + sums.shift / inner;
+      for (long long j = c * inner; j < (c + 1) * inner; ++j) {
+        const Sums<double> moved = recentre({first[j], second[j]}, count[j], shift[j], sums.shift);
+        sums.first += moved.first, sums.second += moved.second;
       }
-  }
+{% else %}
+      Sums<double> sums = {};
+      for (long long p = 0; p < inner; ++p) sums = sums + column(c * inner + p);
+{% endif %}
+      save(c, sums);
+    }
+{% for field in job.total_fields %}
+  __builtin_memcpy(&{{ vectors.part("split", "channel").format(index=loop.index0) }}, {{ field }}, n * sizeof(double));
+{% endfor %}
 {% if vectors.relay %}
   finish_streaming(stream);
 {% endif %}

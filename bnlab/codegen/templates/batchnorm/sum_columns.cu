@@ -9,7 +9,8 @@
 {{ packs.signature(threads) }}
   constexpr int V = {{ V }}, U = {{ U }};
   extern __shared__ __align__(16) unsigned char shared[];
-  Sums<double>* const of_warp = reinterpret_cast<Sums<double>*>(shared);
+  using Total = {{ passes.Total }};
+  Total* const of_warp = reinterpret_cast<Total*>(shared);
   const int threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
   const int strip_width = blockDim.x * V, warps = threads / 32;
 {% if resident %}
@@ -27,7 +28,7 @@
 
   // Thread j finishes the strip's column j.
   const bool finishes = thread < strip_width && first_column + thread < width;
-  const long long c = finishes ? (first_column + thread) % channels : 0{{ ", inner = 1" if job.forward }};
+  const long long c = finishes ? (first_column + thread) % channels : 0{{ ", inner = 1" if (job.forward if job.narrow else resident) }};
   {{ passes.fetch() | trim | indent(2) }}
 
 {% if not resident %}
@@ -35,7 +36,7 @@
 {% endif %}
   Sums<Real> run[V] = {};
   Real pivot[V];
-{% if job.forward %}
+{% if job.forward and job.narrow %}
   // The block's sums of a column meet about the column's first value.
   const Pack<T, V> origin = load_pack<V>(x + (column < width ? column : 0));
 {% endif %}
@@ -88,14 +89,17 @@
 
 #pragma unroll
   for (int k = 0; k < V; ++k) {
-    Sums<double> sums = {run[k].first, run[k].second};
+    Total sums = {run[k].first, run[k].second{{ ", double(steps), pivot[k]" if job.centred }}};
+{% if job.narrow %}
+{% set about = "widen(origin.at[k])" if job.forward else "pivot[k]" %}
 {% if job.forward %}
-    if ({{ passes.in_range("run[k].second") }}) {
-      sums = recentre(sums, steps, pivot[k], widen(origin.at[k]));
-    } else {  // Go over the values again in double.
-      sums = {};
+    sums = recentre(sums, steps, pivot[k], {{ about }});
+{% endif %}
+    if (!{{ passes.trusted("run[k]", "pivot[k] == 0 ? %s : pivot[k]" % about if job.forward else about, passes.magnifies("widen(inv_std[unsigned(column + k) % unsigned(channels)])"), "||\n         ") }}) {
+      sums = {};  // Sum again, in double.
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) add_moments<double>(sums, widen(x[offset(step) + k]), widen(origin.at[k]));
+      for (int step = 0; step < steps; ++step)
+        {{ passes.add_again("sums", "offset(step) + k", about) }}
     }
 {% endif %}
     sums = warp_sum(sums, blockDim.x);
@@ -103,22 +107,33 @@
   }
   __syncthreads();
 
+{% if resident %}
+  {{ passes.Terms }} own_terms = {};
+  bool extreme = false;
+{% endif %}
   if (finishes) {
-    Sums<double> sums = {};
+    Total sums = {};
     for (int warp = 0; warp < warps; ++warp) sums = sums + of_warp[warp * strip_width + thread];
 {% if resident %}
-    {{ passes.finish("of_column[thread % V * blockDim.x + thread / V]", "rows") | trim | indent(4) }}
+    {{ passes.finish("rows") | trim | indent(4) }}
+    const Line<Real> line = line_from<Real>(terms);
+    of_column[thread % V * blockDim.x + thread / V] = line, own_terms = terms, extreme = is_extreme(line);
 {% else %}
     // A row may hold the channels several times over, to make it a whole number of packs.
     const long long repeat = (first_column + thread) / channels;
-{% if job.forward %}
+{% if job.forward and job.narrow %}
     sums = recentre(sums, block_rows, widen(x[first_column + thread]), shift);
 {% endif %}
-    reinterpret_cast<Sums<double>*>(partial)[(c * (width / channels) + repeat) * splits + split] = sums;
+    reinterpret_cast<Total*>(partial)[(c * (width / channels) + repeat) * splits + split] = sums;
 {% endif %}
   }
 {% if resident %}
-  __syncthreads();
+  if (__syncthreads_or(extreme)) {
+#pragma unroll 1
+    for (long long i = c; finishes && i < rows * width; i += width)
+      {{ passes.write_one(job.writes[:1], "own_terms") | trim }}
+    return;
+  }
   if (steps == 0) return;
 
   Line<Real> line[V];

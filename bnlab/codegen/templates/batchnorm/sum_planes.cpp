@@ -70,9 +70,15 @@
       for (int k = 0; k < n; ++k) total[k] = total[k] + Sums<double>{lane_sum(run[k].first), lane_sum(run[k].second)};
     }
   };
+{% if job.forward or job.narrow %}
+  const auto at = [=](long long c, long long position) { return (position / inner * channels + c) * inner + position % inner; };
+{% endif %}
+{% if resident %}
+  int extreme = 0;
+{% endif %}
 {% if job.forward %}
-  const auto at = [=](long long c, long long position) { return x + (position / inner * channels + c) * inner + position % inner; };
-  const auto pair_near = [=](long long position) { return at(0, position) - larger(position % inner + W - inner, 0); };
+  const double share = 1.0 / larger(end - begin, 1);
+  const auto pair_near = [=](long long position) { return x + at(0, position) - larger(position % inner + W - inner, 0); };
   const T *const early = pair_near(begin), *const late = pair_near(begin + (end - begin) * 5 / 9);
 {% endif %}
 
@@ -93,35 +99,56 @@
 {% endif %}
     }
     sum(batch, n, pivot, total);
-{% if job.forward %}
+{% if job.forward or job.narrow %}
     for (int k = 0; begin < end && k < n; ++k) {
+{% if job.forward %}
       // Rounding grows with the pivot's distance from the mean. Past 1.7 deviations, sum again about the mean.
-      if (total[k].first * total[k].first > 0.75 * (end - begin) * total[k].second) {
-        pivot[k] += total[k].first / (end - begin);
+      if (const double step = total[k].first * share; step * total[k].first > 0.75 * total[k].second) {
+        pivot[k] += step;
         sum(batch + k, 1, pivot + k, total + k);
       }
+{% endif %}
+{% if job.narrow %}
+{% if job.forward %}
       const double shift = widen(x[(batch + k) * inner]);
-      if ({{ passes.in_range("total[k].second") }}) total[k] = recentre(total[k], end - begin, pivot[k], shift);
-      else {  // Go over the values again in double.
+      const bool trusted = {{ passes.trusted("total[k]", "pivot[k] == 0 ? shift : pivot[k]") }};
+      total[k] = recentre(total[k], end - begin, pivot[k], shift);
+{% else %}
+      const bool trusted = {{ passes.trusted("total[k]", "double(pivot[k])", passes.magnifies("widen(inv_std[batch + k])")) }};
+{% endif %}
+      if (!trusted) {  // Sum again, in double.
         total[k] = {0, 0};
-        for (long long j = begin; j < end; ++j) add_moments<double>(total[k], widen(*at(batch + k, j)), shift);
+        for (long long j = begin; j < end; ++j) {
+          const long long i = at(batch + k, j);
+          {{ passes.add_again("total[k]", "i", "shift" if job.forward else "pivot[k]") }}
+        }
       }
+{% endif %}
     }
 {% endif %}
 #pragma GCC ivdep
     for (long long c = batch; c < batch + n; ++c) {
+{% if job.centred %}
+      const Centred sums = Centred{} + Centred{total[c - batch].first, total[c - batch].second, double(end - begin), pivot[c - batch]};
+{% else %}
       const Sums<double> sums = {total[c - batch].first, total[c - batch].second};
+{% endif %}
 {% if resident %}
       {{ passes.fetch() | trim | indent(6) }}
-      {{ passes.finish("const Line<Real> line") | trim | indent(6) }}
-      {{ vectors.save_line("c") | trim | indent(6) }}
+      {{ passes.finish() | trim | indent(6) }}
+      {{ vectors.save_line() | trim | indent(6) }}
 {% else %}
-      partial[split * 2 * stride + c] = sums.first, partial[(split * 2 + 1) * stride + c] = sums.second;
+      {{ vectors.save_total(vectors.part("split", "c")) }}
 {% endif %}
     }
     batch += n;
   }
 {% if resident %}
+  if (extreme) {
+    for (long long row = 0; row < outer; ++row)
+      {{ vectors.write_extreme("row * width + first * inner", "row * width + last * inner") | indent(6) }}
+    return;
+  }
 
   {{ vectors.may_stream() }}
   {{ vectors.sweep(next="group * inner") | trim | indent(2) }}

@@ -13,12 +13,21 @@ for (int u = 0; u < U; ++u, advance(walk)) {
   }
 }
 {%- endmacro %}
+{# Goes over the thread's values once more, one by one, as i. #}
+{% macro each_value() %}
+walk = start;
+#pragma unroll 1
+for (int step = 0; step < steps; ++step, advance(walk))
+#pragma unroll 1
+  for (int k = 0; k < V; ++k)
+    if (const long long i = offset_of(walk) + k; lanes_of(walk) >> k & 1)
+{%- endmacro %}
 {% if resident %}
 // A team of blockDim.x threads sums a whole channel, keeps it on chip, and then writes its results.
 {% else %}
 // A team of blockDim.x threads sums one of a channel's `splits` parts.
 {% endif %}
-{{ packs.signature(threads) }}
+{{ packs.signature(threads, blocks) }}
   constexpr int V = {{ V }}, U = {{ U }};
 {% if resident %}
   extern __shared__ __align__(16) unsigned char shared[];
@@ -112,30 +121,41 @@ for (int u = 0; u < U; ++u, advance(walk)) {
       }
   }
 
+{% if job.centred %}
+  Centred sums = {run.first, run.second, double(counted), pivot};
+{% else %}
   Sums<double> sums = {run.first, run.second};
+{% endif %}
+{% if job.narrow %}
 {% if job.forward %}
-  if ({{ passes.in_range("run.second") }}) {
-    sums = recentre(sums, counted, counted ? pivot : shift, shift);
-  } else {  // Go over the values again in double.
-    sums = {}, walk = start;
-    for (int step = 0; step < steps; ++step, advance(walk))
-      for (int k = 0; k < V; ++k)
-        if (lanes_of(walk) >> k & 1) add_moments<double>(sums, widen(x[offset_of(walk) + k]), shift);
+  sums = recentre(sums, counted, counted ? pivot : shift, shift);
+{% endif %}
+  if (!{{ passes.trusted("run", "pivot == 0 ? Real(shift) : pivot" if job.forward else "pivot", passes.magnifies("widen(inv_std[c])")) }}) {  // Sum again, in double.
+    sums = {};
+    {{ each_value() | indent(4) }}
+          {{ passes.add_again("sums", "i", "shift" if job.forward else "pivot") }}
   }
 {% endif %}
   sums = team_sum(sums);
 {% if not resident %}
-  if (threadIdx.x == 0) reinterpret_cast<Sums<double>*>(partial)[c * splits + split] = sums;
+  if (threadIdx.x == 0) reinterpret_cast<{{ passes.Total }}*>(partial)[c * splits + split] = sums;
 {% else %}
 
-  __shared__ Line<Real> of_team[32];
+  __shared__ Line<Real> of_team[{{ threads // 32 }}];
+  __shared__ {{ passes.Terms }} all_terms[{{ threads // 32 }}];
   if (active && threadIdx.x == 0) {
-    {{ passes.finish("of_team[threadIdx.y]", "outer * inner") | trim | indent(4) }}
+    {{ passes.finish("outer * inner") | trim | indent(4) }}
+    of_team[threadIdx.y] = line_from<Real>(terms), all_terms[threadIdx.y] = terms;
   }
   __syncthreads();
   if (!active) return;
 
   const Line<Real> line = of_team[threadIdx.y];
+  if (is_extreme(line)) {
+    {{ each_value() | indent(4) }}
+          {{ passes.write_one(job.writes[:1], "all_terms[threadIdx.y]") | trim }}
+    return;
+  }
   walk = start;
   for (int step = 0; step < steps; step += U) {
     {{ take(job.reads, packs.recall("offset[u]")) | indent(4) }}
