@@ -18,11 +18,12 @@ from bnlab.runtime import backends
 from bnlab.runtime.emulator.limits import check_launch
 from bnlab.runtime.emulator.signature import Parameter, plain
 from bnlab.runtime.emulator.source import code_of, kernels
-from bnlab.show import Code, Displayable, Document
+from bnlab.show import Code, Displayable, Document, Text
 
 __all__ = ["Accesses", "Kernel", "Launch", "Parameter"]
 
 TIMEOUT = 10.0
+_UNJUDGED = "NVIDIA's compiler has not seen this text: NVRTC, or a header that it needs, is not installed."
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,12 @@ class Launch(Displayable):
     backend: str
     grid: tuple[int, ...]
     block: tuple[int, ...]
+    nvrtc: bool = True  # NVIDIA's compiler has accepted the text
 
     def document(self) -> Document:
         where = "the GPU" if self.backend == "cuda" else "the emulator"
-        return Document("", f"{self.name} ran on {where}: grid {self.grid}, block {self.block}.")
+        ran = f"{self.name} ran on {where}: grid {self.grid}, block {self.block}."
+        return Document("", ran, None if self.nvrtc else Text(_UNJUDGED, "muted"))
 
 
 class Kernel(Displayable):
@@ -81,8 +84,8 @@ class Kernel(Displayable):
         on a GPU, for each block on the emulator.
         """
         backend = _choose(backend)
-        job, _ = self._run(backend, grid, block, args, shared, timeout)
-        return Launch(self.name, backend, job.grid, job.block)
+        job, outcome = self._run(backend, grid, block, args, shared, timeout)
+        return Launch(self.name, backend, job.grid, job.block, outcome.nvrtc)
 
     def record(
         self, grid: Any, block: Any, *args: Any, shared: int = 0, timeout: float = TIMEOUT

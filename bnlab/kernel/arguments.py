@@ -37,7 +37,7 @@ class Binding:
             for i, offset in span.members.items():
                 host = self._arrays[i].host
                 data[offset : offset + host.nbytes] = host.tobytes()
-                self.arguments[i] = Pointer(len(self.memories), offset, host.nbytes, host.itemsize)
+                self.arguments[i] = Pointer(len(self.memories), offset, host.nbytes, host.dtype)
             self.memories.append(Memory(data, span.skew))
 
     def write_back(self, changed: Mapping[int, bytes]) -> None:

@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 from bnlab.errors import BackendError, BnlabError, KernelError
+from bnlab.runtime import cxx
 
 _SETTINGS = ("BNLAB_CACHE_DIR", "CXX", "PATH", "CUDA_VISIBLE_DEVICES")
 _MOST_KERNELS = 100  # a loaded library is never unloaded, so a child is renewed now and then
@@ -67,6 +68,7 @@ _turn = threading.Lock()
 
 def ask(backend: str, *request: Any) -> Any:
     """Call a function of worker.py's back end in the child."""
+    cxx.refuse_windows()
     with _turn:
         if backend in _children and not _children[backend].usable():
             _children.pop(backend).close()
@@ -105,4 +107,5 @@ def _disown() -> None:
             pipe.raw.close()  # type: ignore[union-attr]  # past the buffer, which may hold half a request
 
 
-os.register_at_fork(after_in_child=_disown)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from bnlab.errors import KernelError
 from bnlab.runtime.emulator.checked import Findings
 from bnlab.runtime.emulator.limits import Dim3
@@ -20,7 +22,7 @@ class Pointer:
     memory: int
     offset: int
     bytes: int
-    itemsize: int
+    dtype: np.dtype
 
 
 @dataclass
@@ -47,4 +49,5 @@ class Outcome:
     printed: str = ""
     seconds: float = 0.0
     error: KernelError | None = None
+    nvrtc: bool = True  # NVIDIA's compiler has accepted the text
     spoilt: bool = False  # the child can't be trusted with another launch

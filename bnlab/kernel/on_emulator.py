@@ -1,39 +1,64 @@
 """Runs a job on the emulator, with every check on. This is the child's side."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
-from bnlab.errors import KernelError
-from bnlab.kernel import portable
+from bnlab.errors import BackendError, CompileError, KernelError
+from bnlab.kernel import on_cuda, portable
 from bnlab.kernel.job import Job, Outcome, Pointer
+from bnlab.runtime import nvrtc
+from bnlab.runtime.cache import cached
+from bnlab.runtime.emulator.build import build
 from bnlab.runtime.emulator.checked import CheckedModule
 from bnlab.runtime.emulator.faults import Crash
 from bnlab.runtime.emulator.signature import Parameter
 
 
 @cache
-def _load(source: str, name: str) -> CheckedModule:
-    prelude, source = portable.split(source)
-    return CheckedModule(source, [name], prelude)
+def _load(source: str, name: str) -> tuple[CheckedModule, bool]:
+    prelude, text = portable.split(source)
+    build(text, [name], "checked", prelude)  # first, so that its errors read the same on every machine
+    judged = _nvrtc_accepts(source, name)
+    return CheckedModule(text, [name], prelude), judged
+
+
+def _nvrtc_accepts(source: str, name: str) -> bool:
+    """A host compiler allows more than NVRTC, whose CompileError this raises. False if it is absent."""
+
+    def judge(path: Path) -> None:
+        try:
+            on_cuda.build(source, name, "sm_75")
+        except CompileError:
+            on_cuda.build(source, name, "sm_90")  # some of what the emulator runs needs a newer GPU
+        path.touch()
+
+    try:
+        cached((source, name, nvrtc.version()), ".accepted", judge)
+    except BackendError:
+        return False
+    except CompileError as error:
+        if "cannot open source file" in str(error):  # the emulator has read every header that the text names
+            return False
+        raise CompileError(f"{error}\nNVIDIA's compiler says so: the text would not run on a GPU.") from None
+    return True
 
 
 def parameters(source: str, name: str) -> tuple[Parameter, ...]:
-    return _load(source, name).parameters[name]
+    return _load(source, name)[0].parameters[name]
 
 
 def launch(job: Job) -> Outcome:
-    module = _load(job.source, job.name)
+    module, judged = _load(job.source, job.name)
     module.timeout, module.record = job.timeout, job.record
     copies = [np.frombuffer(bytearray(m.skew) + m.data, np.uint8)[m.skew :] for m in job.memories]
     args = [
-        copies[a.memory][a.offset : a.offset + a.bytes].view(f"V{a.itemsize}")
-        if isinstance(a, Pointer)
-        else a
+        copies[a.memory][a.offset : a.offset + a.bytes].view(a.dtype) if isinstance(a, Pointer) else a
         for a in job.arguments
     ]
     try:
         findings = module.launch(job.name, job.grid, job.block, args, job.shared)
     except KernelError as error:
-        return Outcome(printed=module.printed(), error=error, spoilt=isinstance(error, Crash))
-    return Outcome(job.changes([copy.tobytes() for copy in copies]), findings, module.printed())
+        return Outcome(printed=module.printed, error=error, spoilt=isinstance(error, Crash))
+    return Outcome(job.changes([copy.tobytes() for copy in copies]), findings, module.printed, nvrtc=judged)

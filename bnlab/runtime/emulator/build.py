@@ -1,24 +1,53 @@
 """Compiles CUDA text, and the scheduler that runs it, with the host's C++ compiler."""
 
+import platform
 import re
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from bnlab.errors import CompileError
 from bnlab.runtime import cxx
 from bnlab.runtime.emulator.source import FILE, includes, translate
 
+# "fast" has no checks. "checked" is not optimised, so it makes every access that the source does.
+# "counted" is, so that it keeps values in registers much as NVIDIA's compiler would.
+Flavour = Literal["fast", "checked", "counted"]
+
+MAX_RECORDS = 2_000_000
+FILLS_LOCALS = sys.platform == "linux" and platform.machine() == "x86_64"  # see native/locals.cpp
+_SHADOW = 0x7FFF8000
+
 _COMMON = ("-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing")
-_KERNEL = (
-    *_COMMON,
-    *("-O1", "-w", "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics"),
+_KERNEL = (*_COMMON, "-Werror=vla", "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics")
+_WATCHED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4")  # with DWARF 5, addr2line 2.40 names the wrong file
+_UNDEFINED = "alignment,shift-exponent,float-cast-overflow,integer-divide-by-zero,return"
+_CLANG_ACCESSES = (
+    *("-fsanitize=address", "-fsanitize-recover=address", "-fno-sanitize-address-use-after-scope"),
+    *(
+        word
+        for option in (
+            "opt=0",  # or it would report only the first access to an address
+            "instrumentation-with-call-threshold=0",
+            "force-dynamic-shadow",
+            "max-inline-poisoning-size=1000000",
+            "use-after-return=never",
+            "instrument-dynamic-allocas=0",
+            "globals-live-support=0",
+            "guard-against-version-mismatch=0",
+        )
+        for word in ("-mllvm", f"-asan-{option}")
+    ),
 )
-# The compiler reports each access to native/memory.cpp. Split structs would be reported piece by piece.
-# With DWARF 5, addr2line 2.40 names the wrong file.
-_CHECKED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4", "-fsanitize=thread,alignment,bounds")
-_CHECKED_CLANG = ("-fno-finite-loops", "-mllvm", "-tsan-instrument-read-before-write")
-_CHECKED_GCC = ("-fno-tree-sra", "-fstack-clash-protection", "--param=tsan-instrument-func-entry-exit=0")
+# GCC's AddressSanitizer leaves accesses out, so it only lays out the variables, and ThreadSanitizer's pass,
+# forced on beside it, reports the accesses. That one sees a call's struct only if a constructor copies it.
+_GCC_ACCESSES = (
+    *("-fsanitize=kernel-address", f"-fasan-shadow-offset={_SHADOW}", "--param=asan-stack=1"),
+    *("--param=asan-globals=1", "--param=asan-instrument-reads=0", "--param=asan-instrument-writes=0"),
+    *("-fenable-tree-tsan0", "-fno-elide-constructors", "-fstack-clash-protection"),
+)
 
 
 @cache
@@ -27,29 +56,62 @@ def native(*names: str) -> str:
     return "".join(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in names)
 
 
-def build(source: str, entries: Sequence[str], checked: bool, prelude: str = "") -> Path:
+def build(source: str, entries: Sequence[str], flavour: Flavour, prelude: str = "") -> Path:
     """A library that exports emu_run_<i> and emu_signature_<i> for each kernel in `entries`."""
-    headers = ["abi.h", "signature.h", "cuda.h", "math.h", *(["half.h"] if includes(source) else [])]
-    text = f'{native(*headers)}{prelude}\n#line 1 "{FILE}"\n{translate(source)}\n\n#line 1 "entry"\n'
-    text += "".join(f"EMU_ENTRY({i}, {name})\n" for i, name in enumerate(entries))
-    flags: tuple[str, ...] = _KERNEL
-    link = [str(_scheduler(checked))]
-    if checked and "__clang__" in cxx.identity(cxx.compiler()):
-        flags += _CHECKED + _CHECKED_CLANG
-        link.append("-Wl,--wrap=memcpy,--wrap=memset")
-    elif checked:
-        flags += _CHECKED + _CHECKED_GCC
+    flags, link = _flags(flavour, len(entries)), _runtime(flavour != "fast")
     try:
-        return cxx.build_library(text, flags, link)
+        return cxx.build_library(_text(source, entries, prelude), (*_KERNEL, *flags), link)
     except CompileError as error:
         raise CompileError(explain(str(error), source)) from None
 
 
-def _scheduler(checked: bool) -> Path:
+def unset_locals(source: str, entries: Sequence[str], prelude: str) -> list[tuple[str, int]]:
+    """The variables that the compiler thinks may be read before they are set, each with its line."""
+    doubts = "-Wconditional-uninitialized" if _clang() else "-Wmaybe-uninitialized"
+    log = cxx.warnings(_text(source, entries, prelude), (*_KERNEL, "-O1", "-Wuninitialized", doubts))
+    found = re.findall(
+        rf"{re.escape(FILE)}:(\d+):\d+: warning: [^\n]*?['\u2018](\w+)[^\n]*uninitialized", log
+    )
+    return list({name: int(line) for line, name in reversed(found)}.items())[::-1]
+
+
+def _text(source: str, entries: Sequence[str], prelude: str) -> str:
+    headers = ["abi.h", "signature.h", "cuda.h", "math.h", *(["half.h"] if includes(source) else [])]
+    text = f'{native(*headers)}{prelude}\n#line 1 "{FILE}"\n{translate(source)}\n\n#line 1 "entry"\n'
+    return text + "".join(f"EMU_ENTRY({i}, {name})\n" for i, name in enumerate(entries))
+
+
+def _clang() -> bool:
+    return "__clang__" in cxx.identity(cxx.compiler())
+
+
+def _flags(flavour: Flavour, entries: int) -> tuple[str, ...]:
+    """The sanitizers' flags make the compiler call native/hooks.cpp."""
+    clang, quiet = _clang(), "--param=tsan-instrument-func-entry-exit=0"
+    if flavour == "fast":
+        return ("-O1",)
+    if flavour == "counted":
+        accesses = _CLANG_ACCESSES if clang else ("-fsanitize=thread", quiet, "-fno-tree-sra")
+        return "-O1", "-DEMU_COUNTED", *_WATCHED, *accesses
+    flags: tuple[str, ...] = "-O0", *_WATCHED, f"-fsanitize={_UNDEFINED}", "-finstrument-functions"
+    if FILLS_LOCALS:
+        flags += "-pg", "-mfentry"
+    elif "#define __GNUC__ 11" not in cxx.identity(cxx.compiler()):
+        flags += ("-ftrivial-auto-var-init=pattern",)
+    if clang:
+        return *flags, *_CLANG_ACCESSES, "-fsanitize=array-bounds"
+    spared = (f"-fdisable-tree-tsan0=emu_run_{i}" for i in range(entries))
+    return *flags, *_GCC_ACCESSES, quiet, *spared, "-fsanitize=bounds"
+
+
+def _runtime(checked: bool) -> list[str]:
+    """The linker's arguments for the scheduler, and with it the checker."""
     if not checked:
-        return cxx.build_library(native("abi.h", "scheduler.cpp"), ("-O2", *_COMMON))
-    text = native("abi.h", "scheduler.cpp", "races.cpp", "memory.cpp", "watchdog.cpp")
-    return cxx.build_library(text, ("-O2", "-DEMU_CHECKED", *_COMMON), link=["-ldl"])
+        return cxx.dependency("scheduler", native("abi.h", "scheduler.cpp"), ("-O2", *_COMMON))
+    files = "scheduler", "order", "races", "locals", "memory", "hooks", "watchdog"
+    macros = "-DEMU_CHECKED", f"-DEMU_SHADOW={_SHADOW}", f"-DEMU_MAX_RECORDS={MAX_RECORDS}"
+    text = native("abi.h", *(f"{file}.cpp" for file in files))
+    return cxx.dependency("checker", text, ("-O2", *macros, *_COMMON), ["-ldl"])
 
 
 def explain(log: str, source: str) -> str:
@@ -64,7 +126,8 @@ def explain(log: str, source: str) -> str:
             continue
         message = re.sub(r"emu::math::|emu_var_", "", error[1])
         # An error inside one of the emulator's headers comes with the line that led there.
-        if not (at := next(filter(None, map(place.search, [entry, *entries[max(i - 1, 0) : i + 4]])), None)):
+        around = [] if entry.startswith("entry:") else [entry, *entries[max(i - 1, 0) : i + 4]]
+        if not (at := next(filter(None, map(place.search, around)), None)):
             elsewhere.append(message)
             continue
         line = min(int(at[1]), len(lines))

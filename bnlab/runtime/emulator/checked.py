@@ -4,17 +4,18 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bnlab.errors import KernelError
 from bnlab.runtime.emulator import faults
+from bnlab.runtime.emulator.build import FILLS_LOCALS, Flavour, unset_locals
 from bnlab.runtime.emulator.limits import Dim3
 from bnlab.runtime.emulator.module import Module
-from bnlab.runtime.emulator.spans import spans
+from bnlab.runtime.emulator.trial import Purpose, Trial
 
-MAX_RECORDS = 2_000_000
 MAX_BLOCKS, MAX_THREADS = 2**26, 2**32  # in a launch: more would run for many minutes
 # emu::Record of native/memory.cpp; `line` is filled in here.
 RECORD = np.dtype(
@@ -41,67 +42,86 @@ class Findings:
     buffers: list[Buffer] = field(default_factory=list)
 
 
+class _Counted(Module):
+    flavour: Flavour = "counted"
+
+
 class CheckedModule(Module):
     """Kernels work on fenced-off copies of the arrays, which are written back only if all went well."""
 
-    checked = True
+    flavour: Flavour = "checked"
     record = False
     timeout = 0.0  # seconds for each block. Setting it takes over the process's signals.
+    printed = ""  # what the last launch gave to printf
 
-    def printed(self) -> str:
-        """What the last launch gave to printf."""
-        return (ctypes.c_char * 2**20).in_dll(self.library, "emu_printed").value.decode(errors="replace")
+    @cached_property
+    def _counted(self) -> Module:
+        return _Counted(self.source, list(self.entries), self.prelude)
 
     def _launch(self, name: str, grid: Dim3, block: Dim3, args: Sequence[Any], shared: int) -> Findings:
+        self.printed = ""
         if math.prod(grid) > MAX_BLOCKS or math.prod(grid + block) > MAX_THREADS:
             raise KernelError(
                 f"Grid {grid} with block {block} is legal, but too large for the emulator, "
                 "which checks at most "
                 f"{MAX_BLOCKS:,} blocks and {MAX_THREADS:,} threads. Try {name} on a smaller case."
             )
-        library, size = self.library, ctypes.c_size_t
-        library.emu_buffer.restype = ctypes.c_void_p
-        library.emu_region.restype = ctypes.c_bool
-        library.emu_reset(library.emu_label, size(shared), size(MAX_RECORDS if self.record else 0))
-        parameters, args = self.parameters[name], list(args)
-        arrays = {
-            i: arg for i, arg in enumerate(args) if parameters[i].pointer and isinstance(arg, np.ndarray)
-        }
-        groups = spans({i: (array.ctypes.data, array.nbytes) for i, array in arrays.items()})
-        for span in groups:
-            label = "/".join(parameters[i].name for i in span.members).encode()
-            item = arrays[next(iter(span.members))].itemsize
-            copy = library.emu_buffer(label, size(span.start), size(span.bytes), size(item), size(span.skew))
-            if not copy:
-                raise KernelError(f"The emulator has no room for {label.decode()}. Launch on smaller arrays.")
-            for i, offset in span.members.items():
-                args[i] = copy + offset
-        if self.timeout:
-            library.emu_watch(ctypes.c_double(self.timeout))
         try:
-            super()._launch(name, grid, block, args, shared)
+            return self._examine(Trial(self, name, grid, block, args, shared, self.timeout))
+        except KernelError:
+            self.library.emu_undo()
+            raise
         finally:
-            if self.timeout:
-                library.emu_watch(ctypes.c_double(0))
-        for i, span in enumerate(groups):
-            library.emu_write_back(i, size(span.start))
-        findings = Findings(self._explain("emu_warning", name, grid, block))
+            self.library.emu_release()
+
+    def _examine(self, trial: Trial) -> Findings:
+        """Runs a launch several times from the same start. Only the last run leaves its mark on variables."""
+        library = self.library
+        fault = trial.attempt(self, Purpose.CHECK)
+        self.printed = (ctypes.c_char * 2**20).in_dll(library, "emu_printed").value.decode(errors="replace")
+        findings = Findings(self._explain("emu_warning", trial.name, trial.grid, trial.block))
+        if fault and FILLS_LOCALS and not isinstance(fault, faults.Crash):
+            library.emu_undo()
+            if str(other := trial.attempt(self, Purpose.CHECK, zeros=True)) != str(fault):
+                kind = faults.Crash if isinstance(other, faults.Crash) else KernelError
+                raise kind(f"{findings.warning or self._unset(trial, 'a fault')}\n{fault}")
+        if fault:
+            raise fault
+        doubtful = faults.Fault.in_dll(library, "emu_warning").kind == b"gap"
+        results, wrote_variables = trial.results(), library.emu_undo()
+        if library.emu_relied_on_turns():
+            trial.run(self, Purpose.REVERSE)
+            library.emu_undo()
         if self.record:
+            trial.run(self._counted, Purpose.RECORD)
             findings.records, findings.buffers = self._records(), self._buffers()
-        library.emu_reset(library.emu_label, size(0), size(0))
+        watched = wrote_variables or doubtful
+        if watched or (FILLS_LOCALS and not findings.warning):
+            if fault := trial.attempt(self, Purpose.CHECK if watched else Purpose.RUN, zeros=True):
+                raise type(fault)(f"{findings.warning or self._unset(trial, 'a fault')}\n{fault}")
+            element = trial.first_change(results)
+            if element and not findings.warning:
+                raise KernelError(self._unset(trial, element))
+            if doubtful and not element:
+                findings.warning = ""
+        trial.write_back(results)
         return findings
+
+    def _unset(self, trial: Trial, what: str) -> str:
+        suspects = unset_locals(self.source, [trial.name], self.prelude)
+        return faults.unset_local(trial.name, what, suspects, self.source)
 
     def _records(self) -> np.ndarray:
         first = ctypes.c_void_p()
         count = self.library.emu_records(ctypes.byref(first))
         records = np.frombuffer(ctypes.string_at(first, count * RECORD.itemsize), RECORD).copy()
         sites, which = np.unique(records["site"], return_inverse=True)
-        records["line"] = np.array(faults.lines_at(self.path, sites.tolist()), np.int32)[which]
+        records["line"] = np.array(faults.lines_at(self._counted.path, sites.tolist()), np.int32)[which]
         return records
 
     def _buffers(self) -> list[Buffer]:
         facts, buffers = faults.Fault(), list[Buffer]()
         while self.library.emu_region(len(buffers), ctypes.byref(facts)):
             name = facts.text.decode(errors="replace")
-            buffers.append(Buffer(name, facts.kind == b"shared", facts.extent, facts.item, facts.skew))
+            buffers.append(Buffer(name, facts.space == faults.SHARED, facts.extent, facts.item, facts.skew))
         return buffers

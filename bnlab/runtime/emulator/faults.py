@@ -13,15 +13,29 @@ from bnlab.runtime.emulator.source import FILE
 
 _NUMBERS = (
     "block thread line site access other_block other_thread other_line other_site other_access "
-    "offset bytes extent item skew count"
+    "offset bytes extent item skew space count"
 )
-SIGNALS = (b"crash", b"division", b"stack", b"timeout")
+SIGNALS = (b"crash", b"stack", b"timeout")
+BUFFER, SHARED, VARIABLE, LOCAL = range(4)  # emu::Space of native/races.cpp
+_UNNAMED = "a static variable"
 _VERBS = ("reads", "writes", "atomically updates", "atomically updates")
 _SIMPLE = {
     "assert": "Assertion failed in {kernel}: {who} found `{text}` false.",
     "trap": "Trap in {kernel}: {who} called __trap().",
     "crash": "Crash in {kernel}: {who} stopped with the signal '{text}'.",
     "division": "Crash in {kernel}: {who} divides an integer by zero. A GPU would go on with a wrong value.",
+    "cast": (
+        "Undefined conversion in {kernel}: {who} converts {text}, which can't hold it. A GPU clamps, but C++ "
+        "leaves it undefined: clamp the value first, or call __float2int_rz or its kin."
+    ),
+    "shift": (
+        "Undefined shift in {kernel}: {who} shifts a {fault.extent}-bit integer by {fault.offset}. "
+        "Keep the distance from 0 to one less than the width, or shift a wider type."
+    ),
+    "return": "Missing return in {kernel}: {who} reaches the end of a function that must return a value.",
+    "local atomic": (
+        "Illegal atomic in {kernel}: {who} updates a local variable. Use shared or global memory."
+    ),
     "stack": (
         "Crash in {kernel}: {who} overflowed its stack. Look for endless recursion or a huge local array."
     ),
@@ -93,25 +107,27 @@ class Story:
         line, other = line or fault.line, other or fault.other_line
         if kind in _SIMPLE:
             message = _SIMPLE[kind].format(
-                kernel=self.kernel, who=self.who, text=self.text, count=fault.count
+                kernel=self.kernel, who=self.who, text=self.text, count=fault.count, fault=fault
             )
             line, other = other or line, 0  # a signal's own instruction, or else the last access
         else:
             message = getattr(self, f"_{kind}")()
-        text = self.source.split("\n")
-        quoted = (f"  line {n} | {text[n - 1].strip()}" for n in sorted({line, other}) if 0 < n <= len(text))
-        return "\n".join([message, *quoted])
+        return _quote(message, self.source, {line, other})
 
     def _thread(self, block: int, thread: int) -> str:
         return f"thread {_index(thread, self.block)} of block {_index(block, self.grid)}"
 
     def _element(self) -> str:
+        if self.fault.space >= VARIABLE:  # the compiler tells its size, but not its type
+            return f"byte {self.fault.offset} of {self.text}" if self.text != _UNNAMED else self.text
         first, width = self.fault.offset // self.fault.item, self.fault.bytes // self.fault.item
         return f"{self.text}[{first}:{first + width}]" if width > 1 else f"{self.text}[{first}]"
 
     def _bounds(self) -> str:
         fault = self.fault
         start = f"Out-of-bounds access in {self.kernel}: {self.who} {_VERBS[fault.access]}"
+        if not fault.item and fault.space == LOCAL:
+            return f"{start} local memory that is not its own. Share values through __shared__ memory."
         if not fault.item:
             where = "through a null pointer" if 0 <= fault.offset < 2**24 else "outside every buffer"
             return (
@@ -124,6 +140,8 @@ class Story:
         elif not fault.extent:
             remedy = "If it is `extern __shared__`, give its size in bytes as shared=."
         size = f"{fault.extent // fault.item} elements ({fault.extent} bytes)"
+        if fault.space >= VARIABLE:
+            size, remedy = f"{fault.extent} bytes", "Guard the index, or make the array larger."
         return f"{start} {self._element()}, but {self.text} has {size}. {remedy}"
 
     def _index(self) -> str:
@@ -139,8 +157,10 @@ class Story:
 
     def _alignment(self) -> str:
         fault = self.fault
-        where = f"{self._element()} (byte {fault.offset})" if fault.item else "a local variable"
-        if fault.skew:
+        where = f"{self._element()} (byte {fault.offset})" if fault.space < VARIABLE else self._element()
+        if not fault.item:
+            where = "an address outside every buffer"
+        elif fault.skew:
             where += f", in a view that itself starts {fault.skew} bytes off alignment,"
         return (
             f"Misaligned access in {self.kernel}: {self.who} uses {where} as a type that needs an address "
@@ -150,7 +170,17 @@ class Story:
 
     def _race(self) -> str:
         fault = self.fault
-        if fault.other_block != fault.block:
+        atomics = (fault.access > 1) + (fault.other_access > 1)
+        if fault.other_block != fault.block and atomics == 2:
+            remedy = "An atomic that ends in _block is atomic only within its block."
+        elif fault.other_block != fault.block and atomics:
+            remedy = (
+                "Blocks run in any order: set the value before the launch, and read it afterwards, or in "
+                "the block that draws the last ticket after a __threadfence()."
+            )
+        elif atomics:
+            remedy = "An atomic is safe only against other atomics: put a __syncthreads() between the two."
+        elif fault.other_block != fault.block:
             remedy = "Blocks run in any order: give each its own element, use an atomic, or launch twice."
         elif fault.access and fault.other_access:
             remedy = (
@@ -173,6 +203,8 @@ class Story:
             "written. The emulator gives NaN (or -1), where a GPU gives anything."
         )
 
+    _gap = _unwritten
+
     def _absent(self) -> str:
         fault = self.fault
         fate = f"waits at another, on line {fault.other_line}" if fault.other_line else "has returned"
@@ -186,6 +218,14 @@ class Story:
             "block must reach the same barrier: move it out of the branch, and don't return before it."
         )
 
+    def _calls(self) -> str:
+        return (
+            f"Divergent barrier in {self.kernel}: {self.who} and thread "
+            f"{_index(self.fault.other_thread, self.block)} reach the __syncthreads() on line "
+            f"{self.fault.line} through different calls. Every thread of a block must make the same call: "
+            "move it out of the branch."
+        )
+
     def _warp(self) -> str:
         return (
             f"Divergent warp barrier in {self.kernel}: only some lanes of the mask reach the _sync call "
@@ -193,6 +233,21 @@ class Story:
             f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. "
             "Move the call out of the branch, or narrow its mask."
         )
+
+
+def unset_local(kernel: str, what: str, suspects: list[tuple[str, int]], source: str) -> str:
+    names = " or ".join(f"`{name}`" for name, _ in suspects)
+    message = (
+        f"Uninitialised variable in {kernel}: {what} depends on a local variable that is read before it is "
+        f"set{f', perhaps {names}' if names else ''}. Give it a first value, as in `float sum = 0;`."
+    )
+    return _quote(message, source, {line for _, line in suspects})
+
+
+def _quote(message: str, source: str, lines: set[int]) -> str:
+    text = source.split("\n")
+    quoted = (f"  line {n} | {text[n - 1].strip()}" for n in sorted(lines) if 0 < n <= len(text))
+    return "\n".join([message, *quoted])
 
 
 def _index(flat: int, sizes: Dim3) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +12,11 @@ import numpy as np
 
 from bnlab.errors import CompileError, InputError, KernelError
 from bnlab.runtime.emulator import faults, signature
-from bnlab.runtime.emulator.build import build
+from bnlab.runtime.emulator.build import Flavour, build
 from bnlab.runtime.emulator.limits import Dim3, check_launch
 from bnlab.runtime.emulator.source import kernels
 
+_OWN_SYMBOLS_FIRST = getattr(os, "RTLD_DEEPBIND", 0)  # glibc has functions with the names of two hooks
 _turn = threading.RLock()  # the scheduler and every kernel's shared memory exist once
 
 
@@ -23,22 +25,23 @@ def _new_lock() -> None:
     _turn = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_new_lock)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_new_lock)
 
 
 class Module:
     """The kernels named in `entries`, or all of them, compiled for speed."""
 
-    checked = False
+    flavour: Flavour = "fast"
 
     def __init__(self, source: str, entries: Sequence[str] = (), prelude: str = "") -> None:
         names = kernels(source)
         entries = entries or list(names)
-        self.source = source
-        self.path = build(source, entries, self.checked, prelude)
+        self.source, self.prelude = source, prelude
+        self.path = build(source, entries, self.flavour, prelude)
         try:
             with _turn:
-                self.library = ctypes.CDLL(str(self.path))
+                self.library = ctypes.CDLL(str(self.path), _OWN_SYMBOLS_FIRST)
         except OSError as error:
             raise CompileError(f"The kernel does not link. Is a function never defined? {error}") from None
         self.library.emu_launch.restype = ctypes.c_bool

@@ -79,7 +79,7 @@ def _refusal(source: str, position: int, name: str, feature: str) -> CompileErro
 
 
 def _shared_variables(code: str) -> Iterator[tuple[int, int, str]]:
-    """`__shared__ float a[8];` becomes `static float EMU_VAR(a)[8]; EMU_STATIC(a);` (see native/cuda.h)."""
+    """`__shared__ float a[8];` becomes `typedef float EMU_VAR(a)[8]; EMU_STATIC(a);` (see native/cuda.h)."""
     specifier = r"\b(?:extern|static|volatile|__device__)\s+|\b(?:__align__|alignas)\s*\([^;\n]*?\)\s*"
     for match in re.finditer(rf"(?:{specifier})*\b__shared__\b", code):
         start = match.start()
@@ -102,7 +102,7 @@ def _shared_variables(code: str) -> Iterator[tuple[int, int, str]]:
                 )
             text = f"{text[: offset + at]}EMU_VAR({name}){text[offset + at + len(name) :]}"
             follow += f"; EMU_{'DYNAMIC' if dynamic else 'STATIC'}({name})"
-        yield start, end, ("typedef " if dynamic else "__align__(64) static ") + text + follow
+        yield start, end, f"typedef {text}{follow}"
 
 
 def _launch_bounds(code: str) -> Iterator[tuple[int, int, str]]:

@@ -14,19 +14,34 @@ namespace emu {
 typedef unsigned long long u64;
 enum Collective { SYNC, SHUFFLE, BALLOT, MATCH };
 struct Label { const char* name; size_t item; };  // what a kernel calls its dynamic shared memory
-enum Access { READ, WRITE, ATOMIC, COMPARE_AND_SWAP };
+// CONDITIONAL: an atomic that compares for itself (CAS, min, max, and, or), so that a stale read may steer it.
+enum Access { READ, WRITE, ATOMIC, CONDITIONAL };
+struct Position { uint3 threadIdx, blockIdx; dim3 blockDim, gridDim; };
+
+constexpr size_t MAX_SHARED = 48 << 10;
+constexpr size_t MARGIN = 64 << 10;  // unused space round shared memory, so that a stray index names its array
+EMU_EXPORT extern char dynamic_shared[];  // starts with a MARGIN
 
 EMU_EXPORT int barrier(int line, int site, bool vote);  // returns how many threads voted true
 EMU_EXPORT u64 collective(Collective what, unsigned mask, u64 value, int source, int line);
-EMU_EXPORT void* dynamic_shared();
+// Threads take turns, so these two make one atomic update.
+EMU_EXPORT u64 atomic_load(void* address, size_t bytes, Access how, bool whole_device);
+EMU_EXPORT void atomic_store(void* address, size_t bytes, u64 value);
 [[noreturn]] EMU_EXPORT void stop(const char* kind, const char* text, int line, long long count);
 EMU_EXPORT int print(const char* format, ...);
 #ifdef EMU_CHECKED
-EMU_EXPORT void* static_shared(const char* name, size_t bytes, size_t item);
-EMU_EXPORT void touch(const volatile void* address, size_t bytes, Access how);
-EMU_EXPORT void fence();
+constexpr size_t PADDING = MARGIN;
+EMU_EXPORT void declare_shared(const volatile void* address, size_t bytes, const char* name, size_t item);
+EMU_EXPORT int name_dynamic(Label* label, const char* name, size_t item);
+EMU_EXPORT void* copy(void* to, const void* from, size_t bytes);
+EMU_EXPORT void* fill(void* to, int value, size_t bytes);
+EMU_EXPORT void fence(bool whole_device);
 #else
-inline void touch(const volatile void*, size_t, Access) {}
-inline void fence() {}
+constexpr size_t PADDING = 256;
+inline void declare_shared(const volatile void*, size_t, const char*, size_t) {}
+inline int name_dynamic(Label*, const char*, size_t) { return 0; }
+inline void* copy(void* to, const void* from, size_t bytes) { return __builtin_memcpy(to, from, bytes); }
+inline void* fill(void* to, int value, size_t bytes) { return __builtin_memset(to, value, bytes); }
+inline void fence(bool) {}
 #endif
 }  // namespace emu

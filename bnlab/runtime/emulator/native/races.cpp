@@ -1,166 +1,194 @@
-// Finds accesses to one address, by two threads and not all reads, that nothing puts in order.
-// Each cell of memory remembers one writer and one reader, so a race is found whichever thread ran first.
-#include <stdlib.h>
-
+// Finds accesses to one address by two threads that nothing puts in order, unless both read or both are atomic.
+// Each cell of memory remembers its past, so a race is found whichever thread ran first.
 namespace emu {
-struct Stamp {
-  u64 clock : 32;  // 0: never
-  u64 thread : 10, atomic : 1;
-  u64 site : 21;  // the instruction's offset in the kernel's library
-};
-struct Cell { Stamp writer, reader; };
+// Of many accesses that are not in order, the two that lie farthest apart stand for all: whatever comes after
+// both comes after the smallest warp or block that holds both.
+struct Pair { Stamp first, second; };
+struct Cell { Stamp writer; Pair readers; };
+struct Atomics { Stamp latest, other; unsigned fences; };
 
-struct Region {  // an argument's buffer, or a __shared__ variable
+enum Space { BUFFER, SHARED, VARIABLE, LOCAL };  // an argument, __shared__, __device__ or __constant__, the stack
+struct Region {
   char* data;
-  size_t bytes, item, gap, skew;
-  Cell* cells;
-  int shift;  // a cell covers 2^shift bytes
-  bool shared;
-  unsigned seen;  // the clock of the last block that touched it
+  size_t bytes, item;
+  size_t before, after;  // the unused space round it
+  Space space;
   char name[96];
+  const void* library;  // that declares it
+  Cell* cells;
+  Atomics* atomics;  // beside `cells`, from the region's first atomic on
+  int shift;         // a cell covers 2^shift bytes
+  unsigned seen;     // the clock of the last block that touched it
 };
 
-template <class T> struct List {
-  T* items;
-  size_t size, capacity;
-  void add(const T& item) {
-    if (size == capacity) {
-      T* larger = (T*)realloc(items, (2 * size + 1024) * sizeof(T));
-      if (!larger) stop("memory", "", 0, 0);
-      items = larger, capacity = 2 * size + 1024;
-    }
-    items[size++] = item;
-  }
-};
-
-// The clock ticks wherever threads are put in order.
-static unsigned now, block_began, last_barrier;
-static unsigned warp_synced[MAX_THREADS / 32], lanes_synced[MAX_THREADS][32];
-struct Past { unsigned began, fenced; };
-static List<Past> blocks;
-static bool block_used_atomic;
-
-// A conflict that may yet prove harmless: a write that changes nothing, or the read before an atomicCAS.
+// A conflict that may yet prove harmless: a write that changes nothing, or a read that only steers an atomic.
 struct Suspect {
   Region* region;
   size_t offset, bytes;
   Stamp mine, other;
-  Access how, other_how;
   char before[16];
 };
-static List<Suspect> writes;
-static Suspect early_read;
+static List<Suspect> writes, reads;
+static struct Recent {  // the thread's last reads since it wrote or waited
+  struct { const void* address; unsigned site; } reads[4];
+  unsigned count;
+} recent;
+static List<unsigned> steering;  // the sites of reads that have led to a conditional atomic on their address
 
-static size_t block_of(Stamp stamp) {
-  size_t low = 0, high = blocks.size;
-  while (high - low > 1) (blocks.items[(low + high) / 2].began <= stamp.clock ? low : high) = (low + high) / 2;
-  return low;
-}
-
-static inline bool ordered(Stamp earlier, const Region& region) {
-  if (earlier.clock < block_began)  // between blocks, only __threadfence and then an atomic give order
-    return !earlier.clock || region.shared ||
-           (block_used_atomic && blocks.items[block_of(earlier)].fenced > earlier.clock);
-  if (earlier.clock < last_barrier || earlier.thread == me) return true;
-  return earlier.thread / 32 == me / 32 &&
-         (earlier.clock < warp_synced[me / 32] || earlier.clock < lanes_synced[me][earlier.thread % 32]);
-}
+// What the launch has overwritten of __device__ variables, which outlive it.
+struct Saved { char* address; size_t bytes; char before[16]; };
+static List<Saved> overwritten;
 
 static Fault& locate(Fault& fault, const char* kind, const Region& region, long long offset, size_t bytes) {
   describe(fault, kind, region.name);
   fault.offset = offset, fault.bytes = bytes, fault.extent = region.bytes, fault.item = region.item;
-  fault.skew = region.skew;
+  fault.skew = region.space == BUFFER ? size_t(region.data) % 16 : 0, fault.space = region.space;
   return fault;
 }
 
 [[noreturn]] static void convict(const Suspect& s) {
   Fault& fault = locate(emu_fault, "race", *s.region, s.offset, s.bytes);
-  fault.site = s.mine.site, fault.access = s.how;
-  fault.other_block = block_of(s.other), fault.other_thread = s.other.thread;
-  fault.other_site = s.other.site, fault.other_access = s.other_how;
+  fault.block = in_turn(turn_of(s.mine), block_count), fault.other_block = in_turn(turn_of(s.other), block_count);
+  fault.thread = s.mine.thread, fault.other_thread = s.other.thread;
+  fault.site = s.mine.site, fault.other_site = s.other.site;
+  fault.access = s.mine.how, fault.other_access = s.other.how;
   leave();
 }
 
 static inline void settle_writes() {
   for (; writes.size; writes.size--) {
-    const Suspect& s = writes.items[writes.size - 1];
+    const Suspect& s = writes[writes.size - 1];
     if (memcmp(s.before, s.region->data + s.offset, s.bytes)) convict(s);
   }
 }
 
-__attribute__((noinline)) static void suspect(Suspect s) {
-  if (s.how == WRITE && !s.other.atomic) {
-    memcpy(s.before, s.region->data + s.offset, s.bytes);
+static unsigned read_site(const Suspect& s) { return s.mine.how == READ ? s.mine.site : s.other.site; }
+
+static bool steers(unsigned site) {
+  for (unsigned known : steering) if (known == site) return true;
+  return false;
+}
+
+__attribute__((noinline)) static void suspect(Region& region, size_t offset, Stamp mine, Stamp other) {
+  Suspect s = {&region, offset, size_t(1) << region.shift, mine, other};
+  if (mine.how == WRITE && other.how < ATOMIC && !other.fragile) {
+    memcpy(s.before, region.data + offset, s.bytes);
     writes.add(s);
-  } else if (s.how == READ && s.other.atomic && !early_read.region) {
-    early_read = s;
+  } else if ((mine.how == READ && other.how == CONDITIONAL) || (mine.how == CONDITIONAL && other.how == READ)) {
+    for (const Suspect& known : reads) if (read_site(known) == read_site(s)) return;
+    reads.add(s);
   } else {
     convict(s);
   }
 }
 
-// Cells start as wide as the first access, and split when a narrower or offset one comes.
-__attribute__((noinline)) static void refine(Region& region, size_t offset, size_t bytes) {
-  int shift = __builtin_ctzll(offset | bytes | 16);
-  size_t size = (region.bytes >> shift) + 1;
-  Cell* cells = (Cell*)calloc(size, sizeof(Cell));
-  if (!cells) stop("memory", "", 0, 0);
-  for (size_t i = 0; region.cells && i < size; i++) cells[i] = region.cells[i >> (region.shift - shift)];
-  free(region.cells);
-  region.cells = cells, region.shift = shift;
+template <class T> static void regrid(T*& cells, size_t size, size_t old_size, int finer) {
+  T* made = (T*)calloc(size, sizeof(T));
+  if (!made) stop("memory", "", 0, 0);
+  for (size_t i = 0; cells && i < size && i >> finer < old_size; i++) made[i] = cells[i >> finer];
+  free(cells);
+  cells = made;
 }
 
-static inline void check_order(Region& region, size_t offset, size_t bytes, Access how, unsigned site) {
-  if (!region.cells || (offset | bytes) & ((1 << region.shift) - 1)) refine(region, offset, bytes);
-  const Stamp mine = {now, u64(me), how >= ATOMIC, site};
+// Cells start as wide as the first access, and split when a narrower or offset one comes.
+__attribute__((noinline)) static void refine(Region& region, int shift, size_t bytes) {
+  const size_t size = (bytes >> shift) + 1, old_size = (region.bytes >> region.shift) + 1;
+  regrid(region.cells, size, old_size, region.shift - shift);
+  if (region.atomics) regrid(region.atomics, size, old_size, region.shift - shift);
+  region.shift = shift, region.bytes = bytes;
+}
+
+// From the running thread: 0 in its warp, 1 in its block, 2 in another.
+static inline int distance(Stamp stamp) { return stamp.clock < block_began ? 2 : stamp.thread / 32 != me / 32; }
+
+static inline void remember(Pair& pair, Stamp stamp, bool shared) {
+  if (synchronised(pair.first, shared)) pair.first = stamp;
+  else if (distance(pair.first) >= distance(pair.second) || synchronised(pair.second, shared)) pair.second = stamp;
+  else pair.first = stamp;
+}
+
+// A plain access to a cell that has seen atomics.
+__attribute__((noinline)) static void check_atomics(Region& region, size_t at, Stamp mine) {
+  const Atomics& past = region.atomics[at >> region.shift];
+  const bool shared = region.space == SHARED;
+  if (!ordered(past.latest, shared)) suspect(region, at, mine, past.latest);
+  if (ordered(past.other, shared)) return;
+  // Whoever draws the last ticket may reset the counter. Another order of turns shows whether the ticket decided.
+  if (ordered(past.latest, shared) && (mine.how == WRITE || knowledge[me].address == region.data + at)) relied_on_turns = true;
+  else suspect(region, at, mine, past.other);
+}
+
+static inline void note_atomic(Region& region, size_t at, Stamp mine, bool first_cell) {
+  Atomics& past = region.atomics[at >> region.shift];
+  const bool shared = region.space == SHARED;
+  for (Stamp* other = &past.latest; other <= &past.other; other++)
+    if ((mine.fragile || other->fragile) && other->clock < block_began && !ordered(*other, shared)) suspect(region, at, mine, *other);
+  if (shared && past.latest.clock < block_began) past = {};
+  if (first_cell) hand_over(region.data + at, past.fences);
+  if (!synchronised(past.latest, shared) && (distance(past.latest) >= distance(past.other) || synchronised(past.other, shared)))
+    past.other = past.latest;
+  past.latest = mine;
+}
+
+static inline void check_order(Region& region, size_t offset, size_t bytes, Stamp mine) {
+  if (!region.cells || (offset | bytes) & ((1 << region.shift) - 1))
+    refine(region, __builtin_ctzll(offset | bytes | 16), region.bytes);
+  const Access how = Access(mine.how);
+  const bool shared = region.space == SHARED;
+  if (how == READ) {
+    recent.reads[recent.count++ % 4] = {region.data + offset, unsigned(mine.site)};
+  } else {
+    settle_writes();
+    for (unsigned i = 0; how == CONDITIONAL && i < 4 && i < recent.count; i++)
+      if (recent.reads[i].address == region.data + offset && !steers(recent.reads[i].site)) steering.add(recent.reads[i].site);
+    recent.count = 0;
+    if (how != WRITE && !region.atomics) regrid(region.atomics, (region.bytes >> region.shift) + 1, 0, 0);
+  }
   const size_t width = 1 << region.shift;
-  if (how != READ) settle_writes();
-  if (how >= ATOMIC && !region.shared) block_used_atomic = true;
-  if (how == COMPARE_AND_SWAP && early_read.region == &region && early_read.offset == offset) early_read.region = 0;
+  size_t unwritten = 0, first_unwritten = 0;
   for (size_t at = offset; at < offset + bytes; at += width) {
     Cell& cell = region.cells[at >> region.shift];
-    if (!(mine.atomic && cell.writer.atomic) && !ordered(cell.writer, region))
-      suspect({&region, at, width, mine, cell.writer, how, cell.writer.atomic ? ATOMIC : WRITE});
-    if (region.shared && how != WRITE && cell.writer.clock < block_began && !emu_warning.kind[0])
-      locate(emu_warning, "unwritten", region, at, width).site = site;
+    const bool updated = region.atomics && region.atomics[at >> region.shift].latest.clock;
+    const bool after_writer = ordered(cell.writer, shared);
+    if (!after_writer) suspect(region, at, mine, cell.writer);
+    if (updated && how < ATOMIC) check_atomics(region, at, mine);
+    if (shared && how != WRITE && cell.writer.clock < block_began && !unwritten++) first_unwritten = at;
     if (how == READ) {
-      if (ordered(cell.reader, region)) cell.reader = mine;  // else keep the one that can still race
+      remember(cell.readers, mine, shared);
       continue;
     }
-    if (how == COMPARE_AND_SWAP && cell.reader.thread == me && cell.reader.clock >= block_began) cell.reader = {};
-    if (!ordered(cell.reader, region)) suspect({&region, at, width, mine, cell.reader, how, READ});
+    if (region.space == VARIABLE && !cell.writer.clock && !updated) {
+      overwritten.add({region.data + at, width});
+      memcpy(overwritten[overwritten.size - 1].before, region.data + at, width);
+    }
+    for (Stamp* reader = &cell.readers.first; reader <= &cell.readers.second; reader++) {
+      if (synchronised(*reader, shared)) reader->fragile |= reader->how == READ;
+      else if (handed_over(*reader)) *reader = {};
+      else suspect(region, at, mine, *reader);
+    }
+    if (how != WRITE) {
+      note_atomic(region, at, mine, at == offset);
+      continue;
+    }
+    if (!after_writer) remember(cell.readers, cell.writer, shared);  // harmless, like a read, while the value stays
     cell.writer = mine;
   }
+  if (unwritten && (!emu_warning.kind[0] || !strcmp(emu_warning.kind, "gap")))  // a gap may be a struct's padding
+    locate(emu_warning, unwritten * width < bytes ? "gap" : "unwritten", region, first_unwritten, width).site = mine.site;
 }
 
-static void on_block() {
-  block_began = last_barrier = ++now;
-  block_used_atomic = false;
-  blocks.add({now, 0});
+static void on_pause() { settle_writes(), recent.count = 0; }
+
+static void on_end() {
+  for (const Suspect& s : reads) if (!steers(read_site(s))) convict(s);
 }
 
-static void on_pause() {
-  settle_writes();
-  if (early_read.region) convict(early_read);
-}
+static void forget_races() { writes.size = reads.size = steering.size = overwritten.size = recent.count = 0; }
 
-static void on_barrier() { last_barrier = ++now; }
-
-static void on_warp_sync(int warp, unsigned lanes) {
-  ++now;
-  if (lanes == ~0u) {
-    warp_synced[warp] = now;
-    return;
-  }
-  for (unsigned a = lanes; a; a &= a - 1)
-    for (unsigned b = lanes; b; b &= b - 1) lanes_synced[warp * 32 + __builtin_ctz(a)][__builtin_ctz(b)] = now;
-}
-
-void fence() { blocks.items[block].fenced = ++now; }
-
-static void forget_order() {
-  now = 0, blocks.size = writes.size = 0, early_read.region = 0;
-  memset(warp_synced, 0, sizeof warp_synced);
-  memset(lanes_synced, 0, sizeof lanes_synced);
+// Puts the __device__ variables back as they were before the last run. Returns whether it had written any.
+extern "C" EMU_EXPORT int emu_undo() {
+  for (const Saved& saved : overwritten) memcpy(saved.address, saved.before, saved.bytes);
+  const bool any = overwritten.size;
+  return overwritten.size = 0, any;
 }
 }  // namespace emu

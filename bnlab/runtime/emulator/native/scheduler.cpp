@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 // Saves the callee-saved registers and the stack pointer, and returns on the stack `to`.
 // swapcontext would do, but for a system call at every switch.
@@ -29,28 +30,32 @@ asm(".text\n.p2align 4\nemu_switch:\n sub sp, sp, #160\n"
 #endif
 
 namespace emu {
-EMU_EXPORT uint3 threadIdx, blockIdx;
-EMU_EXPORT dim3 blockDim, gridDim;
+EMU_EXPORT Position position;
+EMU_EXPORT int warpSize = 32;
+alignas(256) char dynamic_shared[MARGIN + MAX_SHARED + MARGIN];
 
 constexpr int MAX_THREADS = 1024;
-constexpr size_t MAX_SHARED = 48 << 10;
-constexpr size_t STACK = 640 << 10, STACK_GUARD = 64 << 10;  // CUDA allows a thread 512 KB
+constexpr size_t STACK_GUARD = 64 << 10;
+constexpr int SPIN = 32, STALL = 1 << 14;  // atomics that change nothing, before a thread steps aside or gives up
 
 // Mirrored by faults.py, which puts it into words.
 struct Fault {
   char kind[32], text[224];
   long long block, thread, line, site, access;
   long long other_block, other_thread, other_line, other_site, other_access;
-  long long offset, bytes, extent, item, skew, count;
+  long long offset, bytes, extent, item, skew, space, count;
 };
 struct Thread {
   void* stack;
+  char* stack_low;
   u64 value;
   uint3 index;
   int line;  // where it waits
   unsigned mask;
   int source;
   Collective what;
+  int idle_atomics;
+  bool overtaken;
 };
 struct Warp { unsigned alive, waiting; };
 
@@ -65,14 +70,40 @@ static Thread threads[MAX_THREADS];
 static Warp warps[MAX_THREADS / 32];
 static int me, count, started, finished;
 static volatile long long block;
+static long long block_count;
+static bool reversed;  // blocks and threads take their turns from the last to the first
 static int ready[MAX_THREADS], ready_count;
+static struct { int threads[MAX_THREADS]; unsigned first, end; } spinning;  // a queue
 static struct { int arrived, votes, result, site, first; } gate;  // the block's barrier
 static char* stacks;
+static size_t stack_size;
 static int guarded, fibers, idle_count;
 static void *idle[MAX_THREADS], *host;
 
 // The checker's view of a launch. An unchecked build leaves these empty.
-static void on_block(), on_pause(), on_barrier(), on_warp_sync(int warp, unsigned lanes);
+static void on_block(), on_turn(), on_pause(), on_arrival(), on_barrier(), on_warp_sync(int warp, unsigned lanes), on_end();
+static void on_atomic(void* address, size_t bytes, Access how, bool whole_device, const void* return_address);
+
+// Address space that is reserved but not used still counts against `ulimit -v`: take at most 1 / `share` of that.
+static size_t room(size_t wanted, size_t share) {
+  rlimit cap;
+  getrlimit(RLIMIT_AS, &cap);
+  return cap.rlim_cur / share < wanted ? (cap.rlim_cur / share | (STACK_GUARD - 1)) + 1 : wanted;
+}
+
+static char* reserve(size_t bytes, int protection, void* hint = 0) {
+  void* space = mmap(hint, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return space == MAP_FAILED ? 0 : (char*)space;
+}
+
+static bool reserve_stacks() {
+  if (stacks) return true;
+  stack_size = STACK_GUARD + room(576 << 10, 16 * MAX_THREADS);  // CUDA allows a thread 512 KB
+  return (stacks = reserve(MAX_THREADS * stack_size, PROT_NONE));
+}
+
+// Which of `total` blocks or threads has the n-th turn.
+static inline long long in_turn(long long n, long long total) { return reversed ? total - 1 - n : n; }
 
 static Fault& describe(Fault& fault, const char* kind, const char* text = "") {
   snprintf(fault.kind, sizeof fault.kind, "%s", kind);
@@ -118,32 +149,28 @@ void stop(const char* kind, const char* text, int line, long long number) {
   stuck("barrier", gate.first, absent);
 }
 
-static void begin_block() {
+static void begin_block(long long number) {
+  const dim3 grid = position.gridDim;
+  block = number;
+  position.blockIdx = {unsigned(number % grid.x), unsigned(number / grid.x % grid.y), unsigned(number / grid.x / grid.y)};
   started = finished = 0;
   for (int w = 0; w * 32 < count; w++) warps[w] = {count - w * 32 >= 32 ? ~0u : (1u << count % 32) - 1, 0};
   on_block();
 }
 
-static bool next_block() {
-  if (++blockIdx.x == gridDim.x) {
-    blockIdx.x = 0;
-    if (++blockIdx.y == gridDim.y) {
-      blockIdx.y = 0;
-      if (++blockIdx.z == gridDim.z) return false;
-    }
-  }
-  block = block + 1;
-  begin_block();
-  return true;
+static void next_block() {
+  const long long turn = in_turn(block, block_count) + 1;
+  if (turn == block_count) on_end(), leave();
+  begin_block(in_turn(turn, block_count));
 }
 
 static void work();
 
 static void* new_fiber() {
-  char* low = stacks + fibers * STACK;
-  if (fibers == guarded) mprotect(low + STACK_GUARD, STACK - STACK_GUARD, PROT_READ | PROT_WRITE), guarded++;
+  char* low = stacks + fibers * stack_size;
+  if (fibers == guarded) mprotect(low + STACK_GUARD, stack_size - STACK_GUARD, PROT_READ | PROT_WRITE), guarded++;
   // Staggered, or the tops of all stacks would compete for the same cache sets.
-  void** frame = (void**)(low + STACK - fibers++ * 7 % 512 * 64) - FRAME_WORDS;
+  void** frame = (void**)(low + stack_size - fibers++ * 7 % 512 * 64) - FRAME_WORDS;
   memset(frame, 0, FRAME_WORDS * sizeof *frame);
   frame[RETURN_WORD] = (void*)work;
   return frame;
@@ -151,9 +178,12 @@ static void* new_fiber() {
 
 // Parks this fiber in `save`, and runs a thread that can go on.
 static inline void yield(void** save) {
+  if (!ready_count && started == count && spinning.first != spinning.end)
+    ready[ready_count++] = spinning.threads[spinning.first++ % MAX_THREADS];
   if (ready_count) {
     Thread& next = threads[me = ready[--ready_count]];
-    threadIdx = next.index;
+    position.threadIdx = next.index;
+    on_turn();
     if (save != &next.stack) emu_switch(save, next.stack);
   } else if (started < count) {
     emu_switch(save, idle_count ? idle[--idle_count] : new_fiber());
@@ -176,7 +206,8 @@ static void try_release(int w, int lane) {
     values[l] = lanes[l].value;
     votes |= unsigned(values[l] != 0) << l;
   }
-  for (int l = 31; l >= 0; l--) {
+  for (int turn = 32; turn--;) {
+    const int l = in_turn(turn, 32);
     if (!(group >> l & 1)) continue;
     Thread& t = lanes[l];
     if (what == SHUFFLE && group >> t.source & 1) {
@@ -200,15 +231,18 @@ static void try_release(int w, int lane) {
 }
 
 static void work() {
+  char* const low = stacks + (fibers - 1) * stack_size + STACK_GUARD;
   for (;;) {
-    threadIdx = threads[me = started++].index;
+    Thread& thread = threads[me = in_turn(started++, count)];
+    position.threadIdx = thread.index, thread.stack_low = low, thread.idle_atomics = thread.overtaken = 0;
+    on_turn();
     body(arguments);
     on_pause();
     Warp& warp = warps[me / 32];
     warp.alive &= ~(1u << me % 32);
     for (int lane = 0; warp.waiting && lane < 32; lane++)
       if (warp.waiting >> lane & 1) try_release(me / 32, lane);
-    if (++finished == count && !next_block()) leave();
+    if (++finished == count) next_block();
     if (ready_count || started == count) yield(&idle[idle_count++]);
   }
 }
@@ -218,10 +252,11 @@ int barrier(int line, int site, bool vote) {
   threads[me].line = line;
   if (!gate.arrived) gate.site = site, gate.first = me;
   if (gate.site != site) stuck("barrier", gate.first, me);
+  on_arrival();
   gate.votes += vote;
   if (++gate.arrived == count) {
     gate = {0, 0, gate.votes, 0, 0};
-    for (int t = count; t--;) ready[ready_count++] = t;
+    for (int t = count; t--;) ready[ready_count++] = in_turn(t, count);
     on_barrier();
   }
   yield(&threads[me].stack);
@@ -239,6 +274,30 @@ u64 collective(Collective what, unsigned mask, u64 value, int source, int line) 
   return t.value;
 }
 
+// Lets the rest of the block run first.
+static void step_aside() {
+  on_pause();
+  spinning.threads[spinning.end++ % MAX_THREADS] = me;
+  yield(&threads[me].stack);
+}
+
+u64 atomic_load(void* address, size_t bytes, Access how, bool whole_device) {
+  on_atomic(address, bytes, how, whole_device, __builtin_return_address(0));
+  u64 value = 0;
+  memcpy(&value, address, bytes);
+  return value;
+}
+
+// A thread whose atomics change nothing may be waiting for another.
+void atomic_store(void* address, size_t bytes, u64 value) {
+  int& idle = threads[me].idle_atomics;
+  idle = memcmp(address, &value, bytes) ? 0 : (idle + 1) % STALL;
+  memcpy(address, &value, bytes);
+  if (idle % SPIN != SPIN - 1) return;
+  if (reversed && idle == STALL - 1) leave();  // it waits for an earlier block, as a chained scan does
+  step_aside();
+}
+
 int print(const char* format, ...) {
   va_list values;
   va_start(values, format);
@@ -253,18 +312,13 @@ int print(const char* format, ...) {
 extern "C" EMU_EXPORT bool emu_launch(void (*kernel)(void**), void** values, const unsigned* shape) {
   emu_fault = emu_warning = {};
   emu_printed[printed = 0] = 0;
-  if (!stacks) {
-    void* space = mmap(0, MAX_THREADS * STACK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (space == MAP_FAILED) return describe(emu_fault, "memory"), true;
-    stacks = (char*)space;
-  }
+  if (!reserve_stacks()) return describe(emu_fault, "memory"), true;
   body = kernel, arguments = values;
-  gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], shape[4], shape[5]}, blockIdx = {};
-  count = blockDim.x * blockDim.y * blockDim.z;
-  for (int t = 0; t < count; t++)
-    threads[t].index = {t % blockDim.x, t / blockDim.x % blockDim.y, t / (blockDim.x * blockDim.y)};
-  block = 0, gate = {}, ready_count = idle_count = fibers = 0;
-  begin_block();
+  position.gridDim = {shape[0], shape[1], shape[2]}, position.blockDim = {shape[3], shape[4], shape[5]};
+  block_count = 1ll * shape[0] * shape[1] * shape[2], count = shape[3] * shape[4] * shape[5];
+  for (int t = 0; t < count; t++) threads[t].index = {t % shape[3], t / shape[3] % shape[4], t / (shape[3] * shape[4])};
+  gate = {}, ready_count = idle_count = fibers = spinning.first = spinning.end = 0;
+  begin_block(in_turn(0, block_count));
   emu_switch(&host, new_fiber());
   host = 0;
   return emu_fault.kind[0];
@@ -272,12 +326,12 @@ extern "C" EMU_EXPORT bool emu_launch(void (*kernel)(void**), void** values, con
 
 #ifndef EMU_CHECKED
 static void on_block() {}
+static void on_turn() {}
 static void on_pause() {}
+static void on_arrival() {}
 static void on_barrier() {}
 static void on_warp_sync(int, unsigned) {}
-void* dynamic_shared() {
-  alignas(256) static char memory[MAX_SHARED];
-  return memory;
-}
+static void on_end() {}
+static void on_atomic(void*, size_t, Access, bool, const void*) {}
 #endif
 }  // namespace emu

@@ -17,9 +17,7 @@ static void interrupted(int number, siginfo_t* info, void* context) {
     if (watched != block) watched = block, ticks = 0;
     if (++ticks < patience * TICKS_A_SECOND) return;
     describe(emu_fault, "timeout");
-  } else if (number == SIGFPE) {
-    describe(emu_fault, "division");
-  } else if (size_t(address - stacks + STACK) < (MAX_THREADS + 1) * STACK) {
+  } else if (size_t(address - stacks + stack_size) < (MAX_THREADS + 1) * stack_size) {
     describe(emu_fault, "stack");
   } else {
     describe(emu_fault, "crash", strsignal(number));
@@ -32,7 +30,7 @@ static void interrupted(int number, siginfo_t* info, void* context) {
 #else
   const size_t site = (char*)registers.pc - library;
 #endif
-  emu_fault.other_site = site < 1 << 21 ? site : 0;  // it may lie in the emulator, not in the kernel
+  emu_fault.other_site = site < MAX_SITE ? site : 0;  // it may lie in the emulator, not in the kernel
 #endif
   leave();
 }
@@ -43,7 +41,7 @@ extern "C" EMU_EXPORT void emu_watch(double seconds) {
   stack_t stack = {};
   stack.ss_sp = spare, stack.ss_size = sizeof spare;
   sigaltstack(&stack, 0);
-  const long period = seconds ? 1000000 / TICKS_A_SECOND : 0;
+  const suseconds_t period = seconds ? 1000000 / TICKS_A_SECOND : 0;
   patience = seconds, ticks = 0, parent = getppid();
   struct sigaction action = {};
   action.sa_sigaction = interrupted, action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
