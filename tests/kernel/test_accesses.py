@@ -48,6 +48,24 @@ def test_a_vector_is_one_access():
     assert accesses.total("requests", "x") == 4
 
 
+def test_shared_memory_of_a_template_is_recorded_and_variables_are_not():
+    source = """
+    __device__ float bias = 1;
+    template <class T> __global__ void k(T* y) {
+      __shared__ T stage[32];
+      stage[threadIdx.x] = bias;
+      __syncthreads();
+      y[threadIdx.x] = stage[31 - threadIdx.x];
+    }"""
+    accesses = bnlab.Kernel(source, "k<float>").record(1, 32, np.zeros(32, "f"))
+    rows = [(t.buffer, t.space, t.kind, t.bytes) for t in accesses.traffic]
+    assert sorted(rows) == [
+        ("stage", "shared", "read", 128),
+        ("stage", "shared", "write", 128),
+        ("y", "global", "write", 128),
+    ]
+
+
 def test_displays():
     pytest.importorskip("matplotlib")
     accesses = record(stride=2)

@@ -66,15 +66,16 @@ class CheckedModule(Module):
                 "which checks at most "
                 f"{MAX_BLOCKS:,} blocks and {MAX_THREADS:,} threads. Try {name} on a smaller case."
             )
+        counted = self._counted if self.record else None  # loading it runs code, which a launch would check
         try:
-            return self._examine(Trial(self, name, grid, block, args, shared, self.timeout))
+            return self._examine(Trial(self, name, grid, block, args, shared, self.timeout), counted)
         except KernelError:
             self.library.emu_undo()
             raise
         finally:
             self.library.emu_release()
 
-    def _examine(self, trial: Trial) -> Findings:
+    def _examine(self, trial: Trial, counted: Module | None) -> Findings:
         """Runs a launch several times from the same start. Only the last run leaves its mark on variables."""
         library = self.library
         fault = trial.attempt(self, Purpose.CHECK)
@@ -92,8 +93,8 @@ class CheckedModule(Module):
         if library.emu_relied_on_turns():
             trial.run(self, Purpose.REVERSE)
             library.emu_undo()
-        if self.record:
-            trial.run(self._counted, Purpose.RECORD)
+        if counted:
+            trial.run(counted, Purpose.RECORD)
             findings.records, findings.buffers = self._records(), self._buffers()
         watched = wrote_variables or doubtful
         if watched or (FILLS_LOCALS and not findings.warning):
