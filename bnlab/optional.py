@@ -20,6 +20,6 @@ def require(module: str, purpose: str, package: str | None = None) -> Any:
 
 def tracing_compiler() -> Any:
     """`torch.compiler` while it traces the caller, or else None. It imports nothing."""
-    if "torch._dynamo" in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
+    if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
         return compiler
     return None

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from bnlab import torch_private
 from bnlab.bench import networks, operators, timing
 from bnlab.bench.cases import NETWORKS, TRAFFIC, Case, library_of
 from bnlab.bench.contest import Call, Contest, UnsupportedError, tensors, worst_error
@@ -101,13 +101,5 @@ def _checked(name: str, case: Case, result: Any, expected: Sequence[torch.Tensor
 
 def _dispatched(call: Call) -> str:
     """The operators under F.batch_norm that did the work: cuDNN's, or PyTorch's own."""
-    names = []
-
-    class Watch(TorchDispatchMode):  # a profiler would leave hooks behind that slow later launches
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            names.append(func.overloadpacket.__name__)
-            return func(*args, **(kwargs or {}))
-
-    with Watch():
-        call()
+    names = torch_private.operators_run_by(call)
     return ", ".join(dict.fromkeys(name for name in names if "batch_norm" in name))

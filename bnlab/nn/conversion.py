@@ -9,12 +9,12 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from bnlab.errors import InputError
 from bnlab.nn.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer, SyncBatchNorm
+from bnlab.torch_modules import StockLayer
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -56,12 +56,12 @@ def synchronize(module: Module, process_group: Any) -> Module:
     return module
 
 
-def _layers(module: torch.nn.Module) -> list[tuple[str, _BatchNorm]]:
+def _layers(module: torch.nn.Module) -> list[tuple[str, Any]]:
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise InputError(
             f"Can't convert a {type(module).__name__}. Pass a torch.nn.Module, not yet scripted or traced."
         )
-    return [(name, layer) for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)]
+    return [(name, layer) for name, layer in module.named_modules() if isinstance(layer, StockLayer)]
 
 
 def _change_class(layer: torch.nn.Module, kind: type) -> None:
@@ -94,7 +94,7 @@ def _reaches_stock_forward(kind: type) -> bool:
     """Whether each override of `forward` on the way to PyTorch's calls a `forward` in its turn."""
     overrides = [
         inspect.unwrap(vars(base)["forward"])
-        for base in kind.__mro__[: kind.__mro__.index(_BatchNorm)]
+        for base in kind.__mro__[: kind.__mro__.index(StockLayer)]
         if "forward" in vars(base)
     ]
     return not issubclass(kind, LazyModuleMixin) and all(

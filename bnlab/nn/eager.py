@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnlab import functional
+from bnlab import functional, torch_private
 from bnlab.functional.prepare import Options, prepared
 from bnlab.functional.programs import BACKWARD
 from bnlab.functional.running import running_factors
 from bnlab.functional.validate import checked_eps, pair
-from bnlab.nn.inputs import is_plain, is_recorded
+from bnlab.nn.inputs import has_memory, is_recorded
 from bnlab.runtime.known import Call
 
 # What a call needs besides the four tensors that get gradients: the running mean and variance (or None),
@@ -78,7 +78,9 @@ def _forward(
         return (call(x, weight, bias, *running, residual, eps),)
     if running is None:
         return call(x, weight, bias, residual, None, None, eps)
-    return call(x, weight, bias, residual, *running, eps, momentum, 1.0)  # the variance divides by n - 1
+    # Through .data: PyTorch's update isn't counted as a change either, so a graph that saved them still runs.
+    mean, var = running[0].data, running[1].data
+    return call(x, weight, bias, residual, mean, var, eps, momentum, 1.0)  # the variance divides by n - 1
 
 
 def stored_statistics(mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -112,15 +114,7 @@ class BnlabBatchNorm(torch.autograd.Function):
         x, weight, mean, inv_std, y = ctx.saved_tensors
         _, training, _, eps, activation = ctx.settings
         for_x, for_weight, for_bias, for_residual, _ = ctx.needs_input_grad
-        # Grad mode is on here under create_graph=True. A batch of gradients has no memory to point
-        # a kernel at, nor do the zeros that some of autograd's formulas return.
-        if (
-            torch.is_grad_enabled()
-            or is_recorded()
-            or not is_plain(dy)
-            or not torch._C._has_storage(dy)
-            or dy._is_zerotensor()
-        ):
+        if torch.is_grad_enabled() or is_recorded() or not has_memory(dy):  # the first: create_graph=True
             found = _differentiable_backward(dy, x, weight, mean, inv_std, y, training, eps)
         elif for_x or for_residual:
             arrays = x, dy, y, weight, mean, inv_std, None, None
@@ -136,8 +130,7 @@ class BnlabBatchNorm(torch.autograd.Function):
         )
 
 
-# Function.apply without its Python wrapper, which only serves torch.func and costs as much as a small kernel.
-_apply = super(torch.autograd.Function, BnlabBatchNorm).apply
+_apply = torch_private.bare_apply(BnlabBatchNorm)
 
 
 def _differentiable_backward(

@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
-from torch.autograd import forward_ad
 
 from bnlab.errors import InputError
+from bnlab.torch_private import is_exporting, is_traced, is_transformed
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -21,18 +20,17 @@ def is_plain(x: Tensor) -> bool:
     return type(x) in _PLAIN and (x.is_cpu or x.is_cuda) and x.layout is torch.strided
 
 
-def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def has_memory(x: Tensor) -> bool:
+    """A batch of gradients has none to point a kernel at, nor do the zeros that some formulas return."""
+    try:
+        return is_plain(x) and (x.data_ptr() != 0 or not x.numel())
+    except RuntimeError:
+        return False
 
 
 def is_recorded() -> bool:
     """Whether a compiler, a tracer or a transform is watching the operators that run."""
-    return (
-        torch.compiler.is_compiling()
-        or _is_transformed()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+    return torch.compiler.is_compiling() or is_transformed() or is_traced()
 
 
 def needs_stock(x: Tensor) -> bool:
@@ -40,8 +38,7 @@ def needs_stock(x: Tensor) -> bool:
     if not is_plain(x):
         return True
     if torch.compiler.is_compiling():
-        # The flag itself: some releases of the compiler trace is_exporting() as a constant True.
-        return _is_transformed() or torch.compiler._is_exporting_flag
+        return is_transformed() or is_exporting()
     return is_recorded()
 
 
@@ -78,6 +75,16 @@ def dense(x: Tensor) -> Tensor:
     """
     if x.is_contiguous():
         return x
-    if x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]):
-        return x
-    return x.contiguous(memory_format=suggest_memory_format(x))
+    if x.dim() in _CHANNELS_LAST and (x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]) or _nests(x)):
+        return x.contiguous(memory_format=_CHANNELS_LAST[x.dim()])
+    return x.contiguous()
+
+
+def _nests(x: Tensor) -> bool:
+    """PyTorch's test for a slice of a channels-last tensor: each axis steps over all those inside it."""
+    span = x.stride(1)
+    for axis in (1, *range(x.dim() - 1, 1, -1), 0):
+        if not 0 < span <= x.stride(axis) or (axis == 0 and span == x.stride(1)):
+            return False
+        span = x.stride(axis) * x.size(axis)
+    return True

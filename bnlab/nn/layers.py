@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_module_registration_hook
 
+from bnlab import torch_private
 from bnlab.errors import InputError
 from bnlab.nn import compiled, eager, repeat, sync
 from bnlab.nn.inputs import LayerError, check_parameter, dense, is_recorded, needs_stock, one_value_error
+from bnlab.torch_modules import StockLayer
 
 
-class Layer(_BatchNorm):
+class Layer(StockLayer):
     """What the layers share."""
 
     synchronized = False
@@ -20,13 +22,16 @@ class Layer(_BatchNorm):
 
     # TorchScript has no super(), but it can compile PyTorch's method under another name.
     _stock_forward = FunctionType(
-        _BatchNorm.forward.__code__, _BatchNorm.forward.__globals__, "_stock_forward"
+        StockLayer.forward.__code__, StockLayer.forward.__globals__, "_stock_forward"
     )
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._normalize(input, None, None)
+
+    def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         if not torch.jit.is_scripting():
-            return run_layer(self, input, None, None)
-        return self._stock_forward(input)
+            return run_layer(self, x, residual, activation)
+        return _finish(self._stock_forward(x), residual, activation)
 
 
 class BatchNorm1d(Layer, torch.nn.BatchNorm1d):
@@ -54,12 +59,41 @@ class BatchNormAct2d(BatchNorm2d):
         self.activation = activation
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        if not torch.jit.is_scripting():
-            return run_layer(self, input, residual, self.activation)
-        return _finish(self._stock_forward(input), residual, self.activation)
+        return self._normalize(input, residual, self.activation)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "activation":
+            self.fused = Fused(value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.activation = self.activation  # a pickle may lack `fused`
+
+
+class Fused(torch.nn.Module):
+    """Marks a BatchNormAct2d, and is never called.
+
+    PyTorch's `convert_sync_batchnorm` rebuilds each BatchNorm as its own class, and keeps only the children.
+    """
+
+    def __init__(self, activation: str | None) -> None:
+        super().__init__()
+        self.activation = activation
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation!r}"
+        return f"activation={self.activation!r}"
+
+
+def _keep_fusion(parent: Any, name: str, child: Any) -> None:
+    """Turn such a rebuilt layer into a synchronised BatchNormAct2d."""
+    if isinstance(child, Fused) and not isinstance(parent, BatchNormAct2d) and isinstance(parent, StockLayer):
+        synchronized = isinstance(parent, torch.nn.SyncBatchNorm)
+        parent.__class__ = BatchNormAct2d
+        vars(parent).update(activation=child.activation, synchronized=synchronized)
+
+
+register_module_module_registration_hook(_keep_fusion)
 
 
 class SyncBatchNorm(Layer):
@@ -69,7 +103,6 @@ class SyncBatchNorm(Layer):
     """
 
     synchronized = True
-    _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
 
     def __init__(
         self,
@@ -85,6 +118,10 @@ class SyncBatchNorm(Layer):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **kwargs)
         self.process_group = process_group
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
     @classmethod
     def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> torch.nn.Module:
@@ -103,7 +140,7 @@ def run_layer(layer: Layer, x: Tensor, residual: Tensor | None, activation: str 
         raise _named(layer, error) from None
     if type(x) is not Tensor:
         if isinstance(x, torch.fx.Proxy):  # one node, as for PyTorch's layers, whose checks can't be traced
-            return x.tracer.create_proxy("call_function", run_layer, (layer, x, residual, activation), {})
+            return x.tracer.create_proxy("call_method", "_normalize", (layer, x, residual, activation), {})
         if not isinstance(x, Tensor):
             raise LayerError(f"The input is a {type(x).__name__}. Make it a tensor with torch.as_tensor.")
     shared = layer.synchronized and layer.training and sync.has_peers(layer.process_group)
@@ -114,7 +151,7 @@ def run_layer(layer: Layer, x: Tensor, residual: Tensor | None, activation: str 
     ):
         return _finish(run_layer(layer, x, None, None), residual, activation)
     try:
-        layer._check_input_dim(x)
+        torch_private.check_rank(layer, x)
         weight, bias = layer.weight, layer.bias
         settings = _begin_step(layer, x, weight, activation, shared)
         if shared:

@@ -3,7 +3,6 @@
 Between other work Python runs from cold caches, where the checks would cost as much as a small layer's BN.
 """
 
-import ctypes
 import math
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from bnlab.nn import eager
 from bnlab.runtime.known import KnownCalls
+from bnlab.torch_private import stored_tensors
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _checked = KnownCalls()
@@ -19,7 +19,7 @@ _checked = KnownCalls()
 
 def _arguments(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> tuple[Any, Any]:
     """All that the checks depend on. Raises KeyError if a tensor is computed, as by a parametrization."""
-    parameters, buffers = layer._parameters, layer._buffers  # Module.__getattr__ is slow
+    parameters, buffers = stored_tensors(layer)
     state = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
     unshadowed = vars(layer).keys().isdisjoint(_TENSORS)
     options = (
@@ -56,7 +56,6 @@ def remember(layer: Any, x: Tensor, residual: Tensor | None, activation: str | N
         and not layer.synchronized
         and _uses_what_it_stores(layer)
         and type(mean) is type(var) is type(batches) is Tensor
-        and (batches.shape, batches.dtype, batches.is_neg()) == ((), torch.int64, False)
     )
     if usual:
         call = eager.kernel(x, weight, bias, residual, (mean, var), layer.training, activation)
@@ -74,9 +73,5 @@ def step(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None)
         return None
     _, weight, bias, _, mean, var, batches = tensors
     if training := layer.training:
-        if batches.is_cpu and (address := batches.data_ptr()):  # add_ would take longer than a small kernel
-            ctypes.c_int64.from_address(address).value += 1
-            torch.autograd.graph.increment_version(batches)
-        else:
-            batches.add_(1)
+        batches.add_(1)
     return eager.run(call, x, weight, bias, residual, ((mean, var), training, momentum, eps, activation))

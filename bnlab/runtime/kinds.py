@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from importlib import import_module
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ import numpy as np
 from bnlab.dtypes import BFLOAT16, DType
 from bnlab.errors import InputError
 from bnlab.optional import require
-from bnlab.runtime import memory
+from bnlab.runtime import devices, memory
 
 Dims = tuple[int, ...]
 
@@ -91,7 +92,7 @@ class CuPy(NumPy):
         strides = tuple(step * dtype.itemsize for step in dense_strides(shape, order))
 
         def allocate() -> Any:
-            with cupy.cuda.Device(self.device):
+            with devices.on(self.device):
                 return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
 
         return allocate
@@ -101,17 +102,18 @@ class CuPy(NumPy):
         if isinstance(source, float):
             source = self.from_numpy(np.array([source], target.dtype))
         bits = f"u{target.itemsize}"
-        with target.device:
+        with devices.on(self.device):
             target.view(bits)[...] = source.view(bits).reshape(source.shape if target.ndim else ())
 
     def to_numpy(self, array: Any) -> np.ndarray:
         order = np.argsort([-step for step in array.strides], kind="stable").tolist()  # `get` would lose it
-        host = array.view(_portable(array.dtype)).transpose(order).get()
+        with devices.on(self.device):
+            host = array.view(_portable(array.dtype)).transpose(order).get()
         return host.view(array.dtype).transpose(np.argsort(order).tolist())
 
     def from_numpy(self, array: np.ndarray) -> Any:
         cupy = require("cupy", "A GPU array")
-        with cupy.cuda.Device(self.device):
+        with devices.on(self.device):
             return cupy.asarray(array.view(_portable(array.dtype)), blocking=True).view(array.dtype)
 
     def stream(self) -> Callable[[], int]:
@@ -122,12 +124,9 @@ class CuPy(NumPy):
 @dataclass(frozen=True)
 class Torch(NumPy):
     def tests(self, array: Any) -> list[tuple[str, Any]]:
-        # torch.compile's guard covers dtype, device, shape, strides and sign in one call. It aborts the
-        # process on a tensor that has no shape or strides, so those are ruled out first.
-        guard = self._torch._C._dynamo.guards.TensorGuards(
-            array, dynamic_dims_sizes=[list(array.shape)], dynamic_dims_strides=[list(array.stride())]
-        )
-        return [("{a}.layout is {v} and not {a}.is_nested", self._torch.strided), ("{v}({a})", guard.check)]
+        # The matcher aborts the process on a tensor that has no shape or strides, so rule those out first.
+        strided = "{a}.layout is {v} and not {a}.is_nested", self._torch.strided
+        return [strided, ("{v}({a})", _private().matcher(array))]
 
     @cached_property
     def _torch(self) -> Any:
@@ -160,15 +159,11 @@ class Torch(NumPy):
         native = getattr(torch, dtype.name)
         if self.device is not None:
             return partial(torch.empty_strided, shape, strides, dtype=native, device=self._device)
-        # What PyTorch's own compiler calls: they skip the dispatcher, which is half of the cost.
-        empty, shaped = (
-            torch._C._dynamo.guards._empty_strided_cpu,
-            torch._C._dynamo.guards._reinterpret_tensor,
-        )
         if size < 4 * memory.SMALLEST:
-            return partial(empty, shape, strides, native)
+            return _private().cpu_allocator(shape, strides, native)
         # Not a view, which autograd would not let the next layer change in place.
-        return lambda: shaped(torch.frombuffer(memory.take(size), dtype=native), shape, strides, 0)
+        empty = _private().cpu_allocator((0,), (1,), native)
+        return lambda: empty().set_(memory.take(size, _Storage), 0, shape, strides)
 
     def assign(self, target: Any, source: Any) -> None:
         if isinstance(source, float):
@@ -192,8 +187,26 @@ class Torch(NumPy):
         return tensor.view(getattr(self._torch, array.dtype.name)).to(self._device)
 
     def stream(self) -> Callable[[], int]:
-        # What PyTorch's own compiler calls: torch.cuda.current_stream() costs as much as a launch.
-        return partial(self._torch._C._cuda_getCurrentRawStream, self.device)
+        return _private().current_stream(self.device)
+
+
+class _Storage(memory.Block):
+    """PyTorch's own memory, so that a result can be resized, freed or shared like any other tensor."""
+
+    def allocate(self, size: int) -> Any:
+        return require("torch", "A tensor").UntypedStorage(size, device="cpu")
+
+    def users(self) -> object:
+        tensors = _private().storage_users(self.memory)
+        return object() if tensors is None else (tensors, super().users())
+
+    def is_intact(self) -> bool:
+        return self.memory.nbytes() == self.size and self.memory.resizable() and not self.memory.is_shared()
+
+
+@cache
+def _private() -> Any:
+    return import_module("bnlab.torch_private")
 
 
 Kind = NumPy

@@ -1,59 +1,72 @@
 """Reuses the memory of large host outputs, because fresh pages cost more than BN itself.
 
-A block goes back only when the last array that views it is gone, and few are kept.
+The pool keeps a reference to each block that it hands out, and reuses one that nothing else refers to.
+A finalizer could give blocks back sooner, but Python drops a KeyboardInterrupt that lands in one.
 """
 
-from operator import attrgetter
+import random
+import sys
 from typing import Any
 
 import _cffi_backend
 import numpy as np
 
 SMALLEST = 1 << 18  # below this, malloc reuses memory well enough
-MAX_IDLE_BYTES = 1 << 29
-MAX_IDLE_BLOCKS = 64
+MAX_BYTES = 1 << 29
+MAX_BLOCKS = 128
 # Large inputs start a little way into a page. If results started further in, each load would have the low
 # address bits of a store just made, and wait for it.
 ALIGNMENT = 4096
 
 _ffi: Any = _cffi_backend.FFI()
-_size = attrgetter("size")
+_pick = random.Random(0).randrange
 
 
-class _Block:
-    __slots__ = ("memory", "size", "start")
+class Block:
+    """A buffer that starts on a page."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.memory = size, np.empty(size + ALIGNMENT, np.uint8)
-        address = self.memory.ctypes.data
-        self.start = _ffi.cast("char*", address + -address % ALIGNMENT)
+        self.size, self.memory = size, self.allocate(size)
+        self.unshared = self.users()
 
-    def give_back(self, _: Any) -> None:
-        if _idle is None or self.size > MAX_IDLE_BYTES:  # None while Python shuts down
-            return
-        _idle.append(self)
-        while len(_idle) > MAX_IDLE_BLOCKS or sum(map(_size, _idle)) > MAX_IDLE_BYTES:
-            del _idle[:1]
+    def allocate(self, size: int) -> Any:
+        spacious = np.empty(size + ALIGNMENT, np.uint8)
+        # Not a NumPy view: views of a view refer to the array beneath, where they would go uncounted.
+        return _ffi.buffer(_ffi.from_buffer(spacious[-spacious.ctypes.data % ALIGNMENT :]), size)
+
+    def users(self) -> object:
+        return sys.getrefcount(self.memory)
+
+    def is_intact(self) -> bool:
+        """Whether its last user left it fit for the next."""
+        return True
 
 
-# Oldest first. Single list operations are atomic; a lock could deadlock, as a block can go back at any time.
-_idle: list[_Block] = []
+# Single list operations are atomic, so there is no lock for a fork or an interrupt to leave held.
+_blocks: list[Block] = []
 
 
-def take(size: int) -> Any:
-    """A buffer of `size` uninitialised bytes that start on a page. Every view of it keeps it alive."""
-    for block in reversed(_idle):
-        if block.size == size:
+def take(size: int, kind: type[Block] = Block) -> Any:
+    """`size` uninitialised bytes, which stay the caller's for as long as anything refers to them."""
+    for block in reversed(_blocks):
+        if block.size == size and type(block) is kind and block.users() == block.unshared:
             try:
-                _idle.remove(block)
-                break
+                _blocks.remove(block)
             except ValueError:  # another thread was quicker
                 continue
-    else:
-        block = _Block(size)
-    return _ffi.buffer(_ffi.gc(block.start, block.give_back), size)
+            if block.users() == block.unshared and block.is_intact():
+                memory = block.memory
+                _blocks.append(block)
+                return memory
+    memory = (block := kind(size)).memory
+    if size <= MAX_BYTES:
+        while (count := len(_blocks)) >= MAX_BLOCKS or size + sum(b.size for b in _blocks) > MAX_BYTES:
+            # At random: a training loop that outgrows the pool would always want the oldest next.
+            del _blocks[(at := _pick(count or 1)) : at + 1]
+        _blocks.append(block)
+    return memory
 
 
 def release() -> None:
     """Give the idle blocks back to the system."""
-    _idle.clear()
+    _blocks.clear()

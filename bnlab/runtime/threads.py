@@ -51,8 +51,9 @@ def parallel_for(for_torch: bool) -> int:
     """The address of the function that shares tasks among threads."""
     function = _pool().parallel_for
     if for_torch and sys.platform == "linux" and not _forked():
-        torch = ctypes.CDLL(sys.modules["torch"]._C.__file__)
-        if hasattr(torch, "GOMP_parallel"):
+        from bnlab.torch_private import LIBRARY
+
+        if LIBRARY and hasattr(torch := ctypes.CDLL(LIBRARY), "GOMP_parallel"):
             _pool().set_openmp(torch.GOMP_parallel, torch.omp_get_thread_num)
             function = _pool().parallel_for_openmp
     return ctypes.cast(function, ctypes.c_void_p).value or 0

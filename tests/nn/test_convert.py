@@ -150,3 +150,32 @@ def test_convert_sync_batchnorm_refuses_before_changing_anything(make):
     with pytest.raises(bnlab.BnlabError, match=f"'1', a {make.__name__}"):
         bnlab.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     assert type(model[0]) is nn.BatchNorm2d
+
+
+@pytest.mark.parametrize("activation", ["relu", None])
+def test_pytorchs_own_conversion_keeps_what_is_fused(activation):
+    layer = bnlab.nn.BatchNormAct2d(3)
+    layer.activation, group = activation, object()
+    x, residual = batch(), batch()
+    expected = copy.deepcopy(layer)(x, residual)
+    for _ in range(2):
+        (layer,) = torch.nn.SyncBatchNorm.convert_sync_batchnorm(torch.nn.Sequential(layer), group)
+    assert (layer.synchronized, layer.process_group) == (True, group)
+    assert torch.equal(layer(x, residual), expected)
+    assert list(layer.state_dict()) == list(torch.nn.BatchNorm2d(3).state_dict())
+
+
+def test_a_fused_layer_pickled_without_its_mark_gets_one():
+    del (layer := bnlab.nn.BatchNormAct2d(3)).fused
+    loaded = torch.nn.SyncBatchNorm.convert_sync_batchnorm(pickle.loads(pickle.dumps(layer)))
+    assert loaded(batch()).min() == 0
+
+
+def test_a_slice_keeps_the_layout_that_pytorch_gives_it(rng):
+    stock, ours = twins(torch.nn.BatchNorm2d(3))
+    for _ in range(40):
+        order = [0, 2, 3, 1] if rng.random() < 0.6 else rng.permutation(4).tolist()
+        whole = torch.randn(6, 6, 6, 6).permute([order.index(axis) for axis in range(4)])
+        n, h, w = (slice(0, 6, int(step)) for step in rng.integers(1, 4, 3))
+        x = whole[n, :3, h, w]
+        assert ours(x).stride() == stock(x).stride()

@@ -100,10 +100,14 @@ def test_bad_settings_and_other_layers_are_still_refused(warm, device):
         ours(x)
 
 
-def test_autograd_is_told_that_the_buffers_changed(warm, device):
-    before = [buffer._version for buffer in warm[1].buffers()]
-    warm[1](batch(device=device))
-    assert all(buffer._version > old for buffer, old in zip(warm[1].buffers(), before, strict=True))
+def test_a_graph_that_saved_the_buffers_still_runs_as_with_pytorch(warm, device):
+    x, gradients = batch(device=device), []
+    for layer in warm:
+        layer.zero_grad()
+        state = layer.running_mean, layer.running_var, layer.weight, layer.bias
+        (torch.nn.functional.batch_norm(x, *state, True, 0.0) * layer(x)).sum().backward()
+        gradients.append(layer.weight.grad)
+    torch.testing.assert_close(*gradients)
 
 
 class ByProperty(torch.nn.BatchNorm2d):

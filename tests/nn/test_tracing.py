@@ -19,6 +19,7 @@ from tests.nn.twins import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 @pytest.fixture(autouse=True)
@@ -117,12 +118,13 @@ def test_onnx_export_writes_standard_nodes(opset, tmp_path):
 @pytest.mark.parametrize(
     "record",
     [
-        lambda model, x: torch.jit.trace(model, x),
-        lambda model, x: torch.jit.script(model),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=torchscript),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=torchscript),
+        pytest.param(lambda model, x: torch.jit.script(torch.fx.symbolic_trace(model)), marks=torchscript),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.fx.experimental.proxy_tensor.make_fx(model)(x),
     ],
-    ids=["jit.trace", "jit.script", "symbolic_trace", "make_fx"],
+    ids=["jit.trace", "jit.script", "symbolic_trace, then jit.script", "symbolic_trace", "make_fx"],
 )
 def test_a_recorded_model_computes_on_new_input(record):
     model = small_cnn()

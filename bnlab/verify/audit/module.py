@@ -9,7 +9,6 @@ import numpy as np
 
 from bnlab.graph.batchnorm import PARAMETERS
 from bnlab.graph.constants import Array
-from bnlab.optional import require
 from bnlab.verify.audit.live import Seen
 from bnlab.verify.audit.outputs import AGAIN, Outputs, run_copy
 from bnlab.verify.audit.report import Finding, Layer, count
@@ -179,7 +178,6 @@ def _sample(array: Array) -> Array:
 
 
 def _record(module: Any, feeds: Arrays) -> tuple[list[Call], Arrays]:
-    torch = require("torch", "Comparing with a PyTorch module")
     calls: list[Call] = []
 
     def host(tensor: Any) -> Array:
@@ -209,8 +207,10 @@ def _record(module: Any, feeds: Arrays) -> tuple[list[Call], Arrays]:
         norm.register_forward_hook(hook, with_kwargs=True)
 
     def watch_all(twin: Any) -> None:
+        from bnlab.torch_modules import StockLayer
+
         for name, part in twin.named_modules():
-            if isinstance(part, torch.nn.modules.batchnorm._BatchNorm):
+            if isinstance(part, StockLayer):
                 watch(name, part)
 
     return calls, run_copy(module, feeds, watch_all)

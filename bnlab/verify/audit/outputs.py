@@ -1,6 +1,5 @@
 """Whether an ONNX model and a PyTorch module give the same outputs."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -38,7 +37,7 @@ class Outputs:
 def run_copy(module: Any, feeds: Arrays, prepare: Callable[[Any], Any], dtype: DType | None = None) -> Arrays:
     """The outputs of a copy of the module, after `prepare(copy)`. With `dtype`, it computes in that type."""
     torch = require("torch", "Comparing with a PyTorch module")
-    from torch.utils._pytree import keystr, tree_leaves_with_path
+    from bnlab.torch_modules import cpu_copy, leaves, name_of
 
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
@@ -47,7 +46,7 @@ def run_copy(module: Any, feeds: Arrays, prepare: Callable[[Any], Any], dtype: D
         for name, x in feeds.items()
     }
     try:
-        twin = copy.deepcopy(module).cpu()  # a run in training mode would change the user's statistics
+        twin = cpu_copy(module)  # a run in training mode would change the user's statistics
         if dtype is not None:
             twin.to(getattr(torch, dtype.name))
         prepare(twin)
@@ -59,11 +58,9 @@ def run_copy(module: Any, feeds: Arrays, prepare: Callable[[Any], Any], dtype: D
             "Pass the module that the model was exported from."
         ) from error
     outputs = Ordered()  # as PyTorch's exporters flatten them
-    for path, leaf in tree_leaves_with_path(result):
-        if isinstance(leaf, torch.Tensor | int | float):
-            key = getattr(path[0], "key", getattr(path[0], "name", None)) if len(path) == 1 else None
-            name = key if isinstance(key, str) else f"result{keystr(path)}"
-            outputs[name] = host_array(leaf, f"The module's {name}")
+    for keys, leaf in leaves(result, torch.Tensor | int | float).items():
+        name = name_of(keys) or f"result{''.join(f'[{key}]' for key in keys)}"
+        outputs[name] = host_array(leaf, f"The module's {name}")
     return outputs
 
 
