@@ -16,7 +16,7 @@ from bnlab.errors import CompileError, KernelError
 from bnlab.kernel import portable
 from bnlab.kernel.job import Job, Outcome
 from bnlab.optional import require
-from bnlab.runtime import nvrtc
+from bnlab.runtime import devices, nvrtc
 from bnlab.runtime.emulator import signature
 from bnlab.runtime.emulator.build import explain, native
 from bnlab.runtime.emulator.source import FILE, kernels
@@ -48,7 +48,7 @@ def build(source: str, name: str, arch: str) -> tuple[bytes, str, tuple[signatur
 @cache
 def _load(source: str, name: str) -> tuple[Any, tuple[signature.Parameter, ...]]:
     cupy = require("cupy", "The cuda back end")
-    cubin, symbol, found = build(source, name, f"sm_{cupy.cuda.Device().compute_capability}")
+    cubin, symbol, found = build(source, name, devices.architecture(devices.current()))
     module = cupy.cuda.Module()
     module.load(cubin)
     return module.get_function(symbol), found

@@ -4,6 +4,7 @@ from importlib import import_module
 
 from bnlab.errors import BackendError, InputError
 from bnlab.runtime.interface import Backend
+from bnlab.runtime.kinds import NumPy
 
 NAMES = ("cpu", "emulator", "cuda")
 _MODULES = {"cpu": "cpu", "emulator": "emulated", "cuda": "cuda"}
@@ -21,12 +22,13 @@ def resolve(name: str, on_device: bool = False) -> Backend:
 def problem(name: str) -> str | None:
     """Why the back end can't run here, and the remedy; None if it can."""
     try:
-        resolve(name)
+        backend = resolve(name)
+        backend.facts(backend.workplace(NumPy()))  # of the current device
     except BackendError as error:
         return str(error)
     return None
 
 
 def cuda_backend() -> str:
-    """Where CUDA text runs on this machine: "cuda" with a GPU, "emulator" without."""
+    """Where CUDA text runs on this machine: "cuda" with a GPU that NVRTC serves, else "emulator"."""
     return "emulator" if problem("cuda") else "cuda"
