@@ -23,7 +23,7 @@ _HOMES = {
     "compile": "bnlab.model",
     "cuda_backend": "bnlab.runtime.backends",
     "equations": "bnlab.graph.affine",
-    "export": "bnlab.zoo.export",
+    "export": "bnlab.exporting",
     "fold": "bnlab.graph.fold",
     "generate": "bnlab.standalone",
     "get_num_threads": "bnlab.runtime.threads",

@@ -8,6 +8,7 @@ import onnx
 from onnx.backend import base
 
 from bnlab.errors import InputError
+from bnlab.graph.definitions import NEWEST_OPSET
 from bnlab.model import Model, compile
 from bnlab.runtime.backends import problem
 
@@ -65,7 +66,9 @@ class Backend(base.Backend):
             for name, a in feeds.items()
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-        opset = helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+        opset = helper.make_opsetid(
+            "", kwargs.get("opset_version", min(onnx.defs.onnx_opset_version(), NEWEST_OPSET))
+        )
         model = helper.make_model(helper.make_graph([node], "node", declared, results), opset_imports=[opset])
         return cls.run_model(model, feeds, device, **kwargs)
 

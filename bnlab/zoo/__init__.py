@@ -1,4 +1,4 @@
-"""The published cases, their PyTorch models (`zoo.models`) and export to ONNX (`zoo.export`)."""
+"""The published cases, and their PyTorch models (`zoo.models`)."""
 
 from bnlab.zoo.cases import CASES, Case
 from bnlab.zoo.data import data_path

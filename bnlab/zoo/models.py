@@ -1,17 +1,12 @@
 """The two published models, in PyTorch."""
 
-from pathlib import Path
-
 from bnlab.optional import require
 from bnlab.zoo.cases import CASES, Case
-from bnlab.zoo.export import export
 
 require("torch", "Building the published models")
 
 import torch  # noqa: E402
 from torch import nn  # noqa: E402
-
-OPSET = 13
 
 
 def sofie_batchnorm2d() -> nn.Module:
@@ -26,12 +21,6 @@ def marabou_linear_bn_linear() -> nn.Module:
 
 
 MODELS = {build.__name__: build for build in (sofie_batchnorm2d, marabou_linear_bn_linear)}
-
-
-def export_case(name: str, folder: Path) -> Path:
-    """Build a case's model and write it as `<name>.onnx`."""
-    example = torch.tensor(CASES[name].model_input, dtype=torch.float32)
-    return export(MODELS[name](), example, folder / f"{name}.onnx", opset=OPSET)
 
 
 def _filled(norm: nn.Module, case: Case) -> nn.Module:

@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch", reason="the models are built in PyTorch")
 
 @pytest.fixture(scope="module")
 def fresh(tmp_path_factory):
-    from bnlab.zoo.regenerate import regenerate
+    from bnlab.reproduce.regenerate import regenerate
 
     regenerate(root := tmp_path_factory.mktemp("fresh"))
     return root

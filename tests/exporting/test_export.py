@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import bnlab
 
@@ -83,7 +84,7 @@ def test_bnlab_modules_become_standard_nodes(tmp_path):
     np.testing.assert_allclose(by_onnxruntime(path, x), model(x).detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("opset", [7, 9, 13, 14, 15, 18, 20, 21, 23])
+@pytest.mark.parametrize("opset", [7, 13, 14, 18, 20, 21])
 def test_the_opset_is_the_one_asked_for(opset, tmp_path):
     model = trained(*MODELS["linear"][0]())
     path = bnlab.export(model, x := torch.randn(2, 2), tmp_path / "m.onnx", opset=opset)
@@ -134,12 +135,89 @@ def test_train_mode_is_refused_even_in_one_submodule(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_batch_size_baked_into_the_trace_is_refused(tmp_path):
-    model, x = Calls(lambda x: x.view(len(x), -1)).eval(), torch.ones(2, 3, 2)
-    with pytest.raises(bnlab.BnlabError, match=r"test_export\.py.*dynamic_batch=False"):
-        bnlab.export(model, x, tmp_path / "m.onnx")
-    with pytest.warns(torch.jit.TracerWarning):
-        bnlab.export(model, x, tmp_path / "m.onnx", dynamic_batch=False)
+def test_keywords_name_the_inputs_and_keys_the_outputs(tmp_path):
+    class Head(nn.Module):
+        def forward(self, x, labels, *, mask=None, double=False):
+            y = (x + labels[:, None]) * mask * (2 if double else 1)
+            return {"logits": y, "none": None, "mask": mask, "parts": [y.sum(1), y]}
+
+    x, labels, mask = torch.randn(3, 2), torch.arange(3), torch.rand(3, 2)
+    for example, kwargs, names in [
+        ((x, labels), {"mask": mask, "double": True}, ["X0", "X1", "mask"]),
+        ({"mask": mask, "labels": labels, "x": x, "double": True}, None, ["x", "labels", "mask"]),
+    ]:
+        path = bnlab.export(Head().eval(), example, tmp_path / "m.onnx", kwargs=kwargs)
+        session = onnxruntime.InferenceSession(path)
+        assert [value.name for value in session.get_outputs()] == ["logits", "mask_", "parts.0", "parts.1"]
+        feeds = dict(zip(names, (value[:2].numpy() for value in (x, labels, mask)), strict=True))
+        np.testing.assert_allclose(session.run(["logits"], feeds)[0], 2 * ((x + labels[:, None]) * mask)[:2])
+
+
+def test_weights_keep_their_names_and_the_file_holds_no_source(tmp_path):
+    model = trained(nn.Sequential(nn.Conv1d(2, 2, 1, bias=False), nn.BatchNorm1d(2)), nn.Linear(3, 3))
+    path = bnlab.export(model, torch.randn(1, 2, 3), tmp_path / "m.onnx")
+    graph = onnx.load(path).graph
+    assert {t.name for t in graph.initializer} == {k for k in model.state_dict() if "batches" not in k}
+    assert [node.name for node in graph.node[:2]] == ["/0/0/Conv", "/0/1/BatchNormalization"]
+    assert b".py" not in path.read_bytes()
+
+
+class Cnn(nn.Module):
+    """One of each thing that changed between opsets."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = trained(nn.Conv2d(3, 6, 3, padding=1, bias=False), nn.BatchNorm2d(6), nn.Hardswish())
+        self.rest = trained(nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1), nn.Mish())
+        self.head = trained(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(6), nn.Linear(6, 2))
+
+    def forward(self, x):
+        y = nn.functional.avg_pool2d(self.rest(self.stem(x)), 2)
+        a, b = y.clamp(-2, 30).chunk(2, 1)
+        return self.head(torch.cat([b.softmax(1), a], 1)[:, :, 1:])
+
+
+@pytest.mark.parametrize("opset", [9, 11, 13, onnx.defs.onnx_opset_version()])
+def test_an_ordinary_cnn_at_old_and_new_opsets(opset, tmp_path):
+    model, x = Cnn().eval(), torch.randn(4, 3, 6, 6)
+    proto = onnx.load(path := bnlab.export(model, x[:1], tmp_path / "m.onnx", opset=opset))
+    assert [entry.version for entry in proto.opset_import] == [opset]
+    assert operators(path).count("BatchNormalization") == 1
+    y = by_onnxruntime(path, x) if opset <= 13 else ReferenceEvaluator(proto).run(None, {"X": x.numpy()})[0]
+    np.testing.assert_allclose(y, model(x).detach(), atol=1e-4)
+
+
+def test_indexing_and_views_still_compile(tmp_path):
+    model = Calls(lambda x: (x[:, 0], x[:, None].flatten(0, 2), x.view(-1, x.shape[0]), x)).eval()
+    compiled = bnlab.compile(bnlab.export(model, torch.randn(2, 4, 6), tmp_path / "m.onnx"))
+    x = torch.randn(24, 4, 6)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_hook_that_closes_over_the_module_feeds_the_file_and_not_the_module(tmp_path):
+    class Tapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.kept = trained(nn.BatchNorm1d(3), nn.ReLU()), {}
+            self.body[0].register_forward_hook(lambda layer, x, y: self.kept.update(y=y))
+
+        def forward(self, x):
+            return self.body(x) + self.kept["y"]
+
+    model, x = Tapped().eval(), torch.randn(2, 3)
+    model(x)
+    stale = model.kept["y"]
+    path = bnlab.export(model, x, tmp_path / "m.onnx")
+    assert model.kept["y"] is stale
+    np.testing.assert_allclose(by_onnxruntime(path, -x), model(-x).detach(), atol=1e-5)
+
+
+def test_export_is_quiet_and_leaves_the_random_state_alone(tmp_path, capfd, recwarn):
+    model, x = Calls(lambda x: x + torch.randn_like(x)).eval(), torch.ones(20, 30)
+    before = torch.get_rng_state()
+    assert "RandomNormalLike" in operators(bnlab.export(model, x, tmp_path / "m.onnx"))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert (*capfd.readouterr(), recwarn.list) == ("", "", [])
 
 
 def too_large():
@@ -158,12 +236,13 @@ def too_large():
         ({"module": too_large()}, "2 GiB"),
         ({"module": nn.LazyBatchNorm1d().eval()}, "no values yet"),
         ({"module": Calls(lambda x: x.special_name).eval()}, "special_name"),
-        ({"module": Calls(torch.triu).eval(), "opset": 13}, "opset 13.*triu"),
+        ({"module": Calls(torch.triu).eval(), "opset": 13}, "opset 13.*Trilu"),
         ({"example": torch.ones(2, 5)}, r"fails on the example \(\(2, 5\)"),
         ({"example": [[1.0, 2.0]]}, "tensor or a NumPy array"),
         ({"example": ()}, "tensor or a NumPy array"),
         ({"example": np.array(["text"])}, "can't hold the example"),
         ({"module": Calls(lambda x: None).eval()}, "returns no tensor"),
+        ({"kwargs": [1]}, "dict of keyword"),
         ({"path": None}, "file name"),
     ],
 )

@@ -1,4 +1,4 @@
-"""`python -m bnlab.zoo.regenerate [ROOT]` rewrites models/*.onnx and references/*.json."""
+"""`python -m bnlab.reproduce.regenerate [ROOT]` rewrites models/*.onnx and references/*.json."""
 
 import json
 import re
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bnlab.reference import Array
+from bnlab.reproduce.models import export_case
 from bnlab.zoo.cases import CASES, Case
-from bnlab.zoo.models import MODELS, export_case
+from bnlab.zoo.models import MODELS
 
 
 def regenerate(root: Path) -> list[Path]:
