@@ -5,20 +5,23 @@ PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 WORKERS ?= 2
 export ORT_DISABLE_TELEMETRY := 1
 
-# The newest CUDA that the NVIDIA driver supports (12 or 13), or empty with no driver.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[2-9]).*/\1/p' | sed 's/1[4-9]/13/' | head -1)
+# The newest CUDA (12 or 13) that serves the driver and every card, or empty with no driver.
+# CUDA 13 can't compile for a card below compute capability 7.5, though its driver runs one.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[2-9]).*/\1/p' | sed 's/1[4-9]/13/' | head -1)
+OLD_CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | awk '/^[0-9]/ && $$1 < 7.5')
+CUDA := $(if $(DRIVER),$(if $(OLD_CARDS),12,$(DRIVER)))
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),nvrtc)
 # The releases of PyPI's torch that are built for each, so that it shares its CUDA libraries with CuPy.
 TORCH_12 := 'torch>=2.8,<2.11'
 TORCH_13 := 'torch>=2.11'
 INSTALLED := $(VENV)/installed-$(GPU_EXTRA)
 
-.PHONY: help install lab test lint references notebooks gpu-check gpu-bench
+.PHONY: help install lab test lint compat references notebooks gpu-check gpu-bench
 
 help:  ## list these targets
 	@sed -nE 's/^([a-z-]+):.*## /\1\t/p' Makefile | expand -t 12
 
-install: $(INSTALLED)  ## install into .venv, with the CuPy that fits an NVIDIA driver
+install: $(INSTALLED)  ## install into .venv, with the CuPy that fits an NVIDIA driver and card
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("bnlab needs Python 3.11 or newer: make PYTHON=python3.11 ..." if sys.version_info < (3, 11) else 0)'
@@ -38,8 +41,11 @@ lint: install  ## check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+compat:  ## test with the declared floors, the newest releases and Colab's packages (20 GB)
+	$(PYTHON) tools/compat.py $(ARGS)
+
 references: install  ## regenerate models/ and references/, but never the published numbers
-	$(BIN)/python -m bnlab.zoo.regenerate
+	$(BIN)/python -m bnlab.reproduce.regenerate
 
 notebooks: install  ## rerun the notebooks and save their outputs
 	$(BIN)/python tools/refresh_notebooks.py $(ARGS)

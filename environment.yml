@@ -20,11 +20,9 @@ dependencies:
   - numpy>=2
   - onnx>=1.19
   - onnxruntime>=1.22
-  - pytorch>=2.6
+  - pytorch>=2.8
   - safetensors
   - scikit-learn
   - pip
   - pip:
       - -e .[dev]
-      # conda-forge's 0.6 needs a driver even to compile, and 1.3 needs newer cuda-bindings than it has.
-      - cuda-core>=1,<1.3

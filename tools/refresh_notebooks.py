@@ -32,6 +32,7 @@ def stamp(notebook: nbformat.NotebookNode) -> None:
     setup = nbformat.v4.new_code_cell((ROOT / "tools/setup_cell.py").read_text().strip())
     setup.metadata.tags = ["setup"]
     setup.metadata.jupyter = {"source_hidden": True}  # JupyterLab folds it to its first line
+    setup.metadata.cellView = "form"  # Colab shows only the title and a box for SOURCE
     cells.insert(1, setup)
     for number, cell in enumerate(cells):
         cell.id = f"cell-{number}"

@@ -1,19 +1,16 @@
-# Set-up. On Colab, set SOURCE to bnlab's git URL ("git+https://...") or to a wheel that you uploaded.
-SOURCE = ""
+# @title Set-up. On Colab, set SOURCE to bnlab's git URL ("git+https://...") or to an uploaded wheel.
+SOURCE = ""  # @param {type: "string"}
+if SOURCE:  # pip may add packages but change none, so nothing needs a restart
+    import subprocess
+    import sys
 
-import subprocess
-import sys
-from importlib import invalidate_caches, metadata, util
+    pip = [sys.executable, "-m", "pip"]
+    kept = subprocess.check_output([*pip, "list", "--format=freeze", "--exclude=bnlab"])
+    done = subprocess.run([*pip, "install", "-c", "/dev/stdin", SOURCE], input=kept, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
 
-if not getattr(util.find_spec("bnlab"), "origin", None):
-    assert SOURCE, "bnlab is not installed. Set SOURCE above, then run this cell again."
-    keep = [f"{d.name}=={d.version}" for d in map(metadata.distribution, ["numpy", "torch"])]
-    pip = subprocess.run([sys.executable, "-m", "pip", "install", SOURCE, *keep], capture_output=True)
-    assert pip.returncode == 0, pip.stderr.decode()
-    invalidate_caches()
-
-import bnlab
+import bnlab  # Not found? Set SOURCE above.
 
 bnlab.show.use_style()
 BACKEND = bnlab.cuda_backend()
-print("CUDA runs on", "the GPU." if BACKEND == "cuda" else "the emulator: there is no GPU here.")
+print("CUDA runs on", "the GPU." if BACKEND == "cuda" else "the emulator: no GPU is usable here.")

@@ -45,9 +45,9 @@ def elsewhere(tmp_path):
 
 def set_up(python, source, then=""):
     cell = SETUP.replace('SOURCE = ""', f"SOURCE = {str(source)!r}")
-    return run(
-        python.parents[2], python, "-c", f"{cell}\nassert bnlab.__file__.startswith(sys.prefix)\n{then}"
-    )
+    script = python.parents[2] / "cell.py"
+    script.write_text(f"{cell}\nassert bnlab.__file__.startswith(sys.prefix)\n{then}")
+    return run(script.parent, python, script)
 
 
 def test_the_wheel_holds_every_file_of_the_package(wheel):
@@ -76,6 +76,25 @@ def test_from_a_git_url(elsewhere):
 def test_the_set_up_cell_asks_for_a_source(elsewhere):
     with pytest.raises(AssertionError, match="Set SOURCE above"):
         set_up(elsewhere / "python", "")
+
+
+def test_the_set_up_cell_replaces_no_package(elsewhere, tmp_path):
+    """A kernel that has imported the old one would need a restart."""
+
+    def wheel_of(name, version, needs=""):
+        with zipfile.ZipFile(path := tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as file:
+            info = f"{name}-{version}.dist-info"
+            file.writestr(
+                f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+            )
+            file.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            file.writestr(f"{info}/RECORD", "")
+        return path
+
+    run(tmp_path, elsewhere / "python", "-m", "pip", "install", wheel_of("loaded", "1"))
+    greedy = wheel_of("greedy", "1", f"Requires-Dist: loaded @ {wheel_of('loaded', '2').as_uri()}\n")
+    with pytest.raises(AssertionError, match="ResolutionImpossible"):
+        set_up(elsewhere / "python", greedy)
 
 
 def test_importing_and_calling_loads_nothing_heavy():
