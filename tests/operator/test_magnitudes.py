@@ -218,7 +218,7 @@ def test_float64_moments_wherever_the_outlier_lies(where, shape, strategy, rng):
     true_mean, true_var = wide(x).mean(1), (wide(x) - wide(x[:, -2:-1])).var(1)
     x = np.moveaxis(x.reshape(8, shape[0], *shape[2:]), 0, 1).copy()
     _, mean, var, _ = bnlab.batch_norm_train(x, np.ones(8), np.ones(8), backend=where, strategy=strategy)
-    assert (abs(var - true_var) <= 64 * np.finfo(F64).eps * true_var).all(), var / true_var - 1
+    assert (abs(var - true_var) <= 16 * np.finfo(F64).eps * true_var).all(), var / true_var - 1
     assert (abs(mean - true_mean) <= 4 * np.finfo(F64).eps * (np.sqrt(true_var) + abs(true_mean))).all()
 
 
@@ -235,3 +235,12 @@ def test_sums_that_cancel_exactly_hide_no_underflow(where, shape, strategy, eps,
     if eps == 0:
         dscale = bnlab.batch_norm_backward(x / 64, x, ones, mean, inv_std, **how)[1]
         np.testing.assert_allclose(dscale, (x / 64).max() * (x.size // 4), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("where", "rows", "strategy"), [("cpu", 2600, "split"), ("emulator", 16000, "resident")]
+)
+def test_a_float64_outlier_at_the_start_of_a_long_run(where, rows, strategy):
+    p = Problem.draw((rows, 16), F64)
+    p.x[0] = np.geomspace(10, 1e12, 16)
+    p.check_train(where, strategy=strategy)

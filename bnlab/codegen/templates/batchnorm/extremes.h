@@ -14,9 +14,10 @@ template <class Real> FORMULA bool is_lost(Real coefficient, double factor, doub
 
 // a * b * c, in an order that leaves the range only if the result does.
 FORMULA double times(double a, double b, double c) {
-  const double size = magnitude(a * b);
-  if (size >= Range<double>::SMALLEST && is_finite(size)) return a * b * c;
-  return (magnitude(a) < magnitude(b)) == (size < 1) ? a * c * b : b * c * a;
+  const auto normal = [](double v) { return magnitude(v) >= Range<double>::SMALLEST && is_finite(v); };
+  if (normal(a * b)) return a * b * c;
+  if (normal(b * c)) return b * c * a;
+  return normal(a * c) || !is_finite(a * b) ? a * c * b : a * b * c;
 }
 FORMULA double deviation_times(double x, double mean, double b, double c) {
   const bool halved = !is_finite(x - mean);

@@ -10,7 +10,18 @@ FORMULA Centred operator+(Centred a, Centred b) {
   return {sums.first, sums.second, count, shift};
 }
 
-// Nor is there a wider type for squares that overflow or underflow, so the channel is summed again at another scale.
+// A run's pivot is the mean of its first few values. Without the lowest and the highest, no one outlier can drag it off.
+template <class V> struct Sample {
+  V sum = {}, low = Range<double>::LARGEST - V{}, high = -Range<double>::LARGEST - V{};
+};
+template <class V> FORMULA void add_sample(Sample<V>& sample, V x) {
+  sample.sum += x, sample.low = x < sample.low ? x : sample.low, sample.high = x > sample.high ? x : sample.high;
+}
+template <class V> FORMULA V trimmed_mean(Sample<V> sample, int count) {
+  return (count > 2 ? sample.sum - sample.low - sample.high : sample.sum) * (1.0 / (count > 2 ? count - 2 : count));
+}
+
+// Double has no wider type for squares that overflow or underflow, so the channel is summed again at another scale.
 template <class At> RARE Moments moments_again(Centred sums, long long count, double eps, At x) {
   const bool tiny = is_finite(sums.second) && magnitude(sums.shift) < 0x1p-400;
   const double unit = tiny ? 0x1p600 : 0x1p-600, back = tiny ? 0x1p-600 : 0x1p600, start = x(0) * unit;

@@ -48,12 +48,12 @@
     for (long long j = 0; j < size; j += W) {
 {% if job.forward %}
       const int sampled = smaller(rows, 8);
-      Pair<V> mean = {};
+      {{ "Pair<Sample<V>> sample" if job.centred else "Pair<V> mean" }} = {};
       for (int row = 0; row < sampled; ++row) {
         const auto x_ = careful(x, start + row * pitch + j);
-        {{ vectors.both("mean.# += x_.# * (Real(1) / sampled)") }};
+        {{ vectors.both("add_sample(sample.#, x_.#)" if job.centred else "mean.# += x_.# * (Real(1) / sampled)") }};
       }
-      store_pair(pivot + j, mean);
+      store_pair(pivot + j, {{ "Pair<V>{%s}" % vectors.both("trimmed_mean(sample.#, sampled)") if job.centred else "mean" }});
 {% else %}
       store_pair(pivot + j, dealt(x, load_pair(origin + j)));
 {% endif %}

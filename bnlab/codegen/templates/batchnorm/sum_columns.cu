@@ -61,7 +61,18 @@
       {{ packs.ask_for("offset(asked)") | trim | indent(6) }}
     }
 {% endif %}
-{% if job.forward %}
+{% if job.centred %}
+    if (step == 0) {
+#pragma unroll
+      for (int k = 0; k < V; ++k) {
+        Sample<Real> sample;
+#pragma unroll
+        for (int u = 0; u < U; ++u)
+          if (u < steps) add_sample(sample, x_[u].at[k]);
+        pivot[k] = trimmed_mean(sample, steps < U ? steps : U);
+      }
+    }
+{% elif job.forward %}
     if (step == 0) {
       const Real share = Real(1) / (steps < U ? steps : U);
 #pragma unroll

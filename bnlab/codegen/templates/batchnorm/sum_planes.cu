@@ -93,11 +93,19 @@ for (int step = 0; step < steps; ++step, advance(walk))
 #pragma unroll
     for (int u = 0; u < U; ++u) arrived += __popc(lanes[u]);
     if (counted == 0 && arrived) {
+{% if job.centred %}
+      Sample<Real> sample;
+#pragma unroll
+      for (int e = 0; e < U * V; ++e)
+        if (used(e / V, e % V)) add_sample(sample, x_[e / V].at[e % V]);
+      pivot = trimmed_mean(sample, arrived);
+{% else %}
 #pragma unroll
       for (int u = 0; u < U; ++u)
 #pragma unroll
         for (int k = 0; k < V; ++k) pivot += used(u, k) ? widen(x_[u].at[k]) : 0;
       pivot /= arrived;
+{% endif %}
     }
     counted += arrived;
 {% endif %}
