@@ -16,6 +16,7 @@ from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS
 from bnlab.errors import ModelError
 from bnlab.exporting.example import Example, Flat
 from bnlab.exporting.places import first_line
+from bnlab.magnitudes import scale_of
 from bnlab.runtime.arrays import to_numpy
 from bnlab.verify import rounding
 
@@ -107,7 +108,7 @@ def _difference(example: Example, actual: Any, expected: Arrays, noise: Callable
         if (wrong := (error := _distance(a, e)) > allowed).any():
             moved = noise()[i]
             if e.dtype in FLOATS and moved.any():  # a few runs may leave one element still by chance
-                scale = rounding.scale_of(e.astype(float))
+                scale = scale_of(e.astype(float))
                 moved = moved + scale * np.median(moved[moved > 0] / scale[moved > 0])
             wrong = error > allowed + _MARGIN * moved
         if wrong.any():

@@ -95,7 +95,7 @@ def _fit_schema(node: ir.Node, source: int, opset: int) -> None:
             continue
         if name not in old.attributes or (array := value_of(given)) is None:
             raise _Lacks(f"{operator} with {name} as an input")
-        kind = ir.AttributeType[old.attributes[name].type.name]
+        kind = ir.AttributeType(int(old.attributes[name].type))  # type: ignore[call-overload]
         value = array.ravel().tolist() if kind == ir.AttributeType.INTS else array.item()
         node.attributes.add(ir.convenience.convert_attribute(name, value, kind))
     node.resize_inputs(len(old.inputs))

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, compute_type
+from bnlab.magnitudes import medians, scale_of
 from bnlab.verify.difference import Array, by_channel
 
 
@@ -24,8 +25,6 @@ LIMITS = {  # from the coarsest type
     FLOAT64: Limits(2**-37, 2048, 2**-32),
 }
 _CHANNEL, _ENOUGH = 4, 16  # a channel's median may be 4 times the array's limit, if 16 of its values differ
-_ORDINARY = 16  # no magnitude up to this counts as huge
-_CHANCE = 1e-4  # a pattern of magnitudes that is less likely than this is taken as real
 
 
 def allowed(actual: Array, expected: Array, dtype: DType | None = None) -> tuple[Array, str]:
@@ -46,80 +45,16 @@ def allowed(actual: Array, expected: Array, dtype: DType | None = None) -> tuple
             errors /= np.maximum(1, np.log(e.max() / scale) / 2)
         errors = np.where((floor < limits.median * scale) & (errors <= limits.worst), errors, 0)
     # The longer a computation, the larger its usual error, and the further its worst lies from that.
-    median = _medians(np.sort(errors.reshape(1, -1)))[0]
+    median = medians(np.sort(errors.reshape(1, -1)))[0]
     share = limits.median
     if 0 < median <= limits.median:
         share = float(np.clip(limits.tail * median, limits.median, limits.worst))
     shares = np.asarray(share)
     if e.ndim > 1:  # a fault in one channel leaves the whole array's median low
         rows, limit = np.sort(by_channel(errors)), min(share, _CHANNEL * limits.median)
-        biased = (_medians(rows) > limit) & (np.count_nonzero(rows, axis=1) >= _ENOUGH)
+        biased = (medians(rows) > limit) & (np.count_nonzero(rows, axis=1) >= _ENOUGH)
         shares = np.where(biased, limit, share).reshape(-1, *[1] * (e.ndim - 2))
     return shares * scale + floor, f"{share:.2g} of |expected| plus the typical size around it ({dtype})"
-
-
-def scale_of(expected: Array) -> Array:
-    """Each element's magnitude, plus the typical one around it: a sum near zero errs as its terms do."""
-    size = np.nan_to_num(np.abs(expected), posinf=0)
-    gaps = _gaps(size)
-    groups = np.searchsorted(gaps, size)
-    typical = np.zeros(size.shape)
-    for group in range(len(gaps) + 1):
-        members = groups == group
-        judged = members | (groups < group) & _strays(size, members) if group else members
-        np.copyto(typical, _typical(size * members, size.max()), where=judged)
-    return np.minimum(size + typical, np.finfo(FLOAT64).max)
-
-
-def _gaps(size: Array) -> Array:
-    """The magnitudes after which only huge ones follow, as a mask's -1e9 follows the logits.
-
-    Among values spread evenly about zero, the next is r times the k-th smallest with probability r^-k.
-    """
-    ordered = np.unique(size)
-    with np.errstate(divide="ignore", over="ignore"):
-        ratios = ordered[1:] / ordered[:-1]
-    chances = ratios ** -np.maximum(np.cumsum(ordered[:-1] > 0), 1)
-    return np.asarray(ordered[:-1][(chances < _CHANCE) & (np.minimum(ratios, ordered[1:]) > _ORDINARY)])
-
-
-def _strays(size: Array, huge: Array) -> Array:
-    """The slices that huge values fill. Unlike a mask, a large channel has small values of its own."""
-    filled = np.zeros(size.shape, bool)
-    if size[huge].min() < np.quantile(size[huge], 0.5, method="lower") / 4:
-        for axis in range(size.ndim):
-            others = tuple(other for other in range(size.ndim) if other != axis or size.ndim == 1)
-            filled |= huge.sum(others, keepdims=True) > 0.8 * (size > 0).sum(others, keepdims=True)
-    return filled
-
-
-def _typical(size: Array, largest: float) -> Array:
-    """The median, times a factor for each sample, channel, row and column that stands apart from it."""
-    unknown = np.asarray(min(largest, _ORDINARY))  # zeros say nothing of their terms
-    live = np.unique(size[size > min(size.max(), 1) * 2**-24])  # dead units may be the majority
-    if not live.size:
-        return unknown
-    typical = np.asarray(live[(live.size - 1) // 2])
-    for axis, length in enumerate(size.shape):
-        if 1 < length < size.size:
-            slices = np.sort(np.moveaxis(size / typical, axis, 0).reshape(length, -1))
-            # A ReLU may leave k values of an ordinary channel, all small by chance.
-            factors = np.clip(
-                1, _medians(slices), slices[:, -1] * _CHANCE ** (-1 / np.maximum(_distinct(slices), 1))
-            )
-            factors = factors.reshape(-1, *[1] * (size.ndim - axis - 1))
-            typical = np.where(factors > 0, typical * factors, np.minimum(typical, unknown))
-    return typical
-
-
-def _medians(rows: Array) -> Array:
-    """The lower median of each sorted row's nonzero values, or 0."""
-    return np.asarray(rows[np.arange(len(rows)), -(np.count_nonzero(rows, axis=1) // 2) - 1])
-
-
-def _distinct(rows: Array) -> Array:
-    """How many different nonzero values each sorted row holds."""
-    return np.asarray((rows[:, 1:] != rows[:, :-1]).sum(axis=1) + (rows[:, 0] > 0))
 
 
 def _cancellation(actual: Array, expected: Array, dtype: DType, probabilities: bool) -> Array:

@@ -59,6 +59,18 @@ def test_a_mask_of_infinities_is_no_mismatch(tmp_path):
     assert run(tmp_path).returncode == 0
 
 
+def test_a_huge_value_hides_no_mismatch(tmp_path):
+    made = bnlab.generate(activation("Add", np.float32([-1e9, 1])), tmp_path / "a", target="cpp", name="m")
+    cpp(tmp_path, made.main)
+    assert run(tmp_path).returncode == 0
+    wrong = bnlab.generate(
+        activation("Add", np.float32([-1e9, 1.01])), tmp_path / "b", target="cpp", name="m"
+    )
+    wrong.header.replace(made.header)
+    cpp(tmp_path, made.main)
+    assert run(tmp_path).returncode == 1
+
+
 def test_weights_in_a_file_are_verified(tmp_path):
     made = bnlab.generate(mlp(4, 6, 2), tmp_path, target="cpp", weights="file")
     cpp(tmp_path, made.main)

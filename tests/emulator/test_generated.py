@@ -47,6 +47,18 @@ def layouts(names):
     return {re.search(r"(planes|columns)(_ragged|_scalar)?|finish", name)[0] for name in names}
 
 
+def assert_exact(actual, expected):
+    """One kernel must do better than `compare`'s default, which allows for a whole network's rounding."""
+    limits, size = ml_dtypes.finfo(actual.dtype), np.abs(expected)
+    largest = size.max()
+    if size.size >= 8 * size.shape[1]:  # each channel by its own size, unless a ReLU has emptied it
+        others = {"axis": (0, *range(2, size.ndim)), "keepdims": True}
+        largest = np.where(size.all(**others), size.max(**others), largest)
+    allowed = {2: 2, 4: 32, 8: 256}[actual.itemsize] * float(limits.eps) * largest
+    assert actual.shape == expected.shape
+    assert (np.abs(actual.astype(float) - expected) <= allowed + float(limits.smallest_subnormal)).all()
+
+
 EVERY_LAYOUT = {"planes", "planes_ragged", "planes_scalar", "columns", "columns_scalar"}
 
 
@@ -56,9 +68,7 @@ def test_inference(dtype, launched, rng):
         x, residual, _, *parameters = data(rng, shape, dtype)
         options = {"residual": residual, "activation": "relu"}
         expected = bnlab.reference.batch_norm(x, *parameters, **options)
-        assert bnlab.compare(
-            bnlab.batch_norm(x, *parameters, backend="emulator", out=x, **options), expected
-        ).ok
+        assert_exact(bnlab.batch_norm(x, *parameters, backend="emulator", out=x, **options), expected)
     assert layouts(launched) == EVERY_LAYOUT
 
 
@@ -78,13 +88,13 @@ def test_training_and_backward(strategy, dtype, fused, launched, rng):
         except InputError:  # too long a channel to keep on chip
             assert strategy == "resident"
             continue
-        assert bnlab.compare(y, bnlab.reference.batch_norm_train(x, scale, bias, **forward)[0]).ok
+        assert_exact(y, bnlab.reference.batch_norm_train(x, scale, bias, **forward)[0])
         backward = {"y": y, "activation": "relu", "residual_grad": True} if fused else {}
         for training in (True, False)[: 1 + (dtype == np.float32)]:
             arguments = dy, x, scale, mean, inv_std
             dx = bnlab.batch_norm_backward(*arguments, training=training, **backward, **options)[0]
             expected = bnlab.reference.batch_norm_backward(*arguments, training=training, **backward)[0]
-            assert bnlab.compare(dx, expected).ok
+            assert_exact(dx, expected)
     assert layouts(launched) - {"finish"} >= EVERY_LAYOUT - (
         {"planes_scalar"} if dtype == np.float64 else set()
     )
@@ -134,5 +144,5 @@ def test_compiled_model(launched, tmp_path, rng):
     x = torch.randn(70, 3, 11, 13)
     model = bnlab.compile(bnlab.export(module, x, tmp_path / "model.onnx"), backend="emulator")
     for batch in x, x[:1]:
-        assert bnlab.compare(model(batch.numpy()), module(batch).detach(), rtol=1e-4, atol=1e-6).ok
+        assert_exact(model(batch.numpy()), module(batch).detach(), rtol=1e-4, atol=1e-6)
     assert len(launched) >= 5

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
 from bnlab.errors import InputError
+from bnlab.magnitudes import scale_of
 from bnlab.optional import require
 from bnlab.runtime.arrays import from_numpy
 from bnlab.verify import rounding
@@ -154,7 +155,7 @@ def _by_own_rounding(d: Difference, ours: Arrays, theirs: Arrays, narrow: Arrays
     if d.shape != d.expected_shape or ours[d.name].dtype not in FLOATS:
         return d
     exact = wide[d.name].astype(np.float64)
-    scale = rounding.scale_of(exact)
+    scale = scale_of(exact)
     with np.errstate(all="ignore"):
         errors, own = (np.abs(y[d.name].astype(np.float64) - exact) / scale for y in (ours, narrow))
     if not errors.mean() <= _SLACK * own.mean() <= _SLACK * _NOISE:
