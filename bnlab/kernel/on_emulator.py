@@ -14,6 +14,7 @@ from bnlab.runtime.emulator.build import build
 from bnlab.runtime.emulator.checked import CheckedModule
 from bnlab.runtime.emulator.faults import Crash
 from bnlab.runtime.emulator.signature import Parameter
+from bnlab.runtime.emulator.source import includes
 
 
 @cache
@@ -25,8 +26,19 @@ def _load(source: str, name: str) -> tuple[CheckedModule, bool]:
 
 
 def _nvrtc_accepts(source: str, name: str) -> bool:
-    """A host compiler allows more than NVRTC, whose CompileError this raises. False if it is absent."""
+    """A host compiler allows more than NVRTC, whose CompileError this raises. False if it can't judge."""
+    try:
+        if not (objection := _objection(source, name)):
+            return True
+        headers = "".join(f"{match[0]}\n" for match in includes(source))
+        if _objection(headers + "__global__ void k() {}", "k"):  # it lacks a header, or has another version's
+            return False
+    except BackendError:
+        return False
+    raise CompileError(f"{objection}\nNVIDIA's compiler says so: the text would not run on a GPU.")
 
+
+def _objection(source: str, name: str) -> str:
     def judge(path: Path) -> None:
         try:
             on_cuda.build(source, name, "sm_75")
@@ -36,13 +48,9 @@ def _nvrtc_accepts(source: str, name: str) -> bool:
 
     try:
         cached((source, name, nvrtc.version()), ".accepted", judge)
-    except BackendError:
-        return False
     except CompileError as error:
-        if "cannot open source file" in str(error):  # the emulator has read every header that the text names
-            return False
-        raise CompileError(f"{error}\nNVIDIA's compiler says so: the text would not run on a GPU.") from None
-    return True
+        return str(error)
+    return ""
 
 
 def parameters(source: str, name: str) -> tuple[Parameter, ...]:

@@ -126,7 +126,7 @@ def explain(log: str, source: str) -> str:
             continue
         message = re.sub(r"emu::math::|emu_var_", "", error[1])
         # An error inside one of the emulator's headers comes with the line that led there.
-        around = [] if entry.startswith("entry:") else [entry, *entries[max(i - 1, 0) : i + 4]]
+        around = [] if entry.startswith("entry:") else [entry, *entries[max(i - 1, 0) : i + 8]]
         if not (at := next(filter(None, map(place.search, around)), None)):
             elsewhere.append(message)
             continue

@@ -36,7 +36,13 @@ template <> struct Word<2> { typedef unsigned short type; };
 template <> struct Word<1> { typedef unsigned char type; };
 // The bits of `from`, cut or padded with zeros to fit.
 template <class To, class From> EMU_INLINE To bits(From from) {
-  return __builtin_bit_cast(To, typename Word<sizeof(To)>::type(__builtin_bit_cast(typename Word<sizeof(From)>::type, from)));
+  if constexpr (__is_class(To) || __is_class(From)) {  // Clang 14 does not see that a half2 is trivial to copy
+    To to{};
+    __builtin_memcpy((void*)&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+    return to;
+  } else {  // stays out of memory, and so out of the checker's sight
+    return __builtin_bit_cast(To, typename Word<sizeof(To)>::type(__builtin_bit_cast(typename Word<sizeof(From)>::type, from)));
+  }
 }
 EMU_INLINE int lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32; }
 EMU_INLINE void launch_bounds(long long most, int = 0, int = 0) {
