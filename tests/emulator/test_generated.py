@@ -111,7 +111,7 @@ def test_sums_alone_and_a_misaligned_view(launched, rng):
 
 def test_the_checks_do_see_generated_kernels(monkeypatch, rng):
     def careless(source):
-        return load(source.replace("__syncthreads();", ""))
+        return load(re.sub(r"__syncthreads(\(\);|_or)", "", source))
 
     monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(careless))
     monkeypatch.setattr(prepare, "_prepared", KnownCalls())
@@ -144,5 +144,5 @@ def test_compiled_model(launched, tmp_path, rng):
     x = torch.randn(70, 3, 11, 13)
     model = bnlab.compile(bnlab.export(module, x, tmp_path / "model.onnx"), backend="emulator")
     for batch in x, x[:1]:
-        assert_exact(model(batch.numpy()), module(batch).detach(), rtol=1e-4, atol=1e-6)
+        assert bnlab.compare(model(batch.numpy()), module(batch).detach(), rtol=1e-4, atol=1e-6).ok
     assert len(launched) >= 5
