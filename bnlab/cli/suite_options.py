@@ -11,7 +11,10 @@ Mode = Annotated[str, typer.Option(help="inference, train, backward, backward_ev
 Dtypes = Annotated[
     list[str] | None, typer.Option("--dtype", help="float32 (default), float64, float16, bfloat16.")
 ]
-Ranks = Annotated[list[str] | None, typer.Option("--rank", help="Ranks of x. Default: 2,3,4,5.")]
+Ranks = Annotated[
+    list[str] | None,
+    typer.Option("--rank", help="Ranks of x. Default: 2,3,4,5, or those of them that a function takes."),
+]
 Budget = Annotated[int | None, typer.Option(help="The most elements in one array.")]
 Convention = Annotated[str | None, typer.Option(help="Of running statistics: pytorch, onnx or daphne.")]
 Eps = Annotated[float | None, typer.Option(help="For saved arrays. Default: the array eps, or 1e-5.")]

@@ -19,7 +19,10 @@ DTYPES = {dtype.name: dtype for dtype in FLOATS}
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """`shape` is (N, C, ...) in every layout. `mixed` gives float32 parameters to a 16-bit x."""
+    """`shape` is (N, C, ...) in every layout. `mixed` gives float32 parameters to a 16-bit x.
+
+    `magnitude` multiplies the offset of "offset" data, and what the kinds in `data.STRETCHED` stretch.
+    """
 
     mode: str
     shape: tuple[int, ...]
@@ -35,6 +38,7 @@ class Case:
     opset: int | None = None  # these two are for ONNX back ends
     spatial: bool = True
     seed: int = 0
+    magnitude: float = 1.0
 
     def __post_init__(self) -> None:
         one_of(self.mode, MODES, "mode")
@@ -67,7 +71,7 @@ class Case:
         """The arguments by name, in order: contiguous, channels-first arrays, then eps or momentum."""
         mode, dtype = MODES[self.mode], DTYPES[self.dtype]
         shape = (*self.shape[:-1], data.PERIOD) if self.data == "periodic" else self.shape
-        values: dict[str, Any] = data.draw(self.data, self.mode, shape, self.dtype, self.seed)
+        values: dict[str, Any] = data.draw(self.data, self.mode, shape, self.dtype, self.seed, self.magnitude)
         if self.mode == "backward":
             x = values["x"].astype(dtype)
             _, values["mean"], values["var"], _ = reference.batch_norm_train(x, None, None)

@@ -13,9 +13,10 @@ from bnlab.verify.cases import Case
 from bnlab.verify.diagnosis import Diagnosis
 from bnlab.verify.lab import Lab
 from bnlab.verify.modes import CONVENTIONS, MODES, one_of
+from bnlab.verify.ranks import served
 from bnlab.verify.report import CheckReport, Group
 from bnlab.verify.subject import Subject
-from bnlab.verify.suite import RANKS, Entry, suite
+from bnlab.verify.suite import RANKS, SMALLEST_BUDGET, Entry, suite
 
 
 def check(
@@ -25,7 +26,7 @@ def check(
     arrays: str = "numpy",
     dtypes: Any = None,
     layouts: Any = ("contiguous",),
-    ranks: Any = RANKS,
+    ranks: Any = None,
     budget: int | None = None,
     mixed: bool | None = None,
     optional_affine: bool = False,
@@ -48,7 +49,8 @@ def check(
     | backward, backward_eval | fn(dy, x, scale, mean, inv_std)                | dx, dscale, dbias        |
     | running                 | fn(x, running_mean, running_var, momentum=)    | the new mean and var     |
 
-    By default it gets contiguous, channels-first float32 NumPy arrays. docs/check.md lists the options.
+    By default it gets contiguous, channels-first float32 NumPy arrays, of those ranks from 2 to 5 that it
+    takes. docs/check.md lists the options.
     """
     if cases is not None:
         if not cases or not all(isinstance(case, Case) and case.mode == cases[0].mode for case in cases):
@@ -58,8 +60,14 @@ def check(
     if convention is not None:
         convention = one_of(str(convention).lower(), CONVENTIONS, "convention")
     target = adapt(fn, mode, arrays=arrays, launch=launch, backend=backend, opset=opset)
-    if cases is None:
-        budget = target.budget if budget is None else budget
+    if cases is not None:  # a launch that is wrong whatever the values takes no run to shrink
+        budget = max([SMALLEST_BUDGET, *(case.size for case in cases if not target.launch_symptoms(case))])
+    elif budget is None:
+        budget = target.budget
+
+    def plan(ranks: Any) -> list[Entry]:
+        if cases is not None:
+            return [Entry("given", case) for case in cases]
         entries = suite(
             mode,
             dtypes=target.dtypes if dtypes is None else dtypes,
@@ -70,25 +78,30 @@ def check(
             optional_affine=optional_affine,
             seed=seed,
         )
-        entries = target.adjust(_without(entries, [skip] if isinstance(skip, str) else skip or ()))
-    else:
-        entries, budget = [Entry("given", case) for case in cases], max(case.size for case in cases)
+        entries = _without(target.adjust(entries), [skip] if isinstance(skip, str) else skip or ())
+        if strict:
+            return [replace(entry, required=True) for entry in entries]
+        # PyTorch's native backward kills the process on an empty batch, and a check must not cost a notebook.
+        return [entry for entry in entries if entry.case.size or "dy" not in MODES[mode].inputs]
+
+    entries = plan((target.ranks or RANKS) if ranks is None else ranks)
     for layout in {entry.case.layout for entry in entries}:
         one_of(layout, target.layouts, f"layout for {target.kind}")
-    if strict:
-        entries = [replace(entry, required=True) for entry in entries]
-    elif "dy" in MODES[mode].inputs and cases is None:
-        # PyTorch's native backward kills the process on an empty batch, and a check must not cost a notebook.
-        entries = [entry for entry in entries if entry.case.size]
     report = CheckReport(target.name, mode, target.backend, arguments=target.arguments)
     with closing(target):
-        lab = Lab(Subject(target, mode), repeat=deterministic and target.repeat)
+        lab = Lab(Subject(target, mode), budget, repeat=deterministic and target.repeat)
+        if ranks is None and cases is None and target.ranks is None and not strict:
+            taken, notes = served(lab, entries[0].case)
+            report.notes += [note for note in notes if taken or "not judged" not in note]
+            # If it takes no rank, more cases would only add what it does by accident.
+            entries = plan(taken) if taken else [entry for entry in entries if entry.group == "ranks"]
+        report.ranks = tuple(sorted({len(e.case.shape) for e in entries if e.group in ("ranks", "given")}))
         conventions.settle_third(lab, entries[0].case)
         if mode == "running":
             entries = _settle(
                 lab, entries, convention or (cases[0].convention if cases else target.convention), report
             )
-        _examine(lab, entries, budget, report, progress)
+        _examine(lab, entries, report, progress)
     return report
 
 
@@ -100,10 +113,10 @@ def _settle(lab: Lab, entries: list[Entry], wanted: str | None, report: CheckRep
     return [replace(entry, case=entry.case.but(convention=report.convention)) for entry in entries]
 
 
-def _examine(lab: Lab, entries: list[Entry], budget: int, report: CheckReport, progress: bool) -> None:
+def _examine(lab: Lab, entries: list[Entry], report: CheckReport, progress: bool) -> None:
     failures: list[Case] = []
     misread: set[int] = set()
-    weights = [entry.case.size + 20_000 for entry in entries]
+    weights = [min(entry.case.size, lab.budget) + 20_000 for entry in entries]
     with progress_bar(total=sum(weights), show=progress, bar_format=_BAR) as bar:
         for number, (entry, weight) in enumerate(zip(entries, weights, strict=True)):
             if lab.exhausted and failures:
@@ -126,9 +139,8 @@ def _examine(lab: Lab, entries: list[Entry], budget: int, report: CheckReport, p
             bar.update(weight)
         if failures:
             bar.set_description_str("bnlab.check: looking for the cause")
-            ranks = sorted({len(entry.case.shape) for entry in entries})
-            report.findings += Diagnosis(lab, entries[0].case, ranks, budget).findings(failures)
-    tally.conclude(report, entries, budget, lab.trials.values())
+            report.findings += Diagnosis(lab, entries, failures).findings()
+    tally.conclude(report, entries, lab.budget, lab.trials.values())
 
 
 # A function that misreads a rank may broadcast its input into the square of its size.

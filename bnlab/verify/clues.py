@@ -11,11 +11,8 @@ from bnlab.verify.evidence import Evidence
 from bnlab.verify.regions import locate
 from bnlab.verify.search import search
 
-CANCELLATION = (
-    "the variance is lost to cancellation when the mean is large beside the spread, as with the one-pass "
-    "formula E[x^2] - E[x]^2: subtract the mean first, or use Welford's method"
-)
 UNKNOWN = "bnlab can't tell why: no known or fitted formula matches"
+RANGE = "look for a step that overflows or underflows, such as a square or a cube, or for a clamp"
 
 
 def lost_mean(sample: Evidence) -> str | None:
@@ -66,26 +63,14 @@ def place(samples: Sequence[Evidence], name: str, right: Sequence[tuple[int, ...
     return f"only {region.text}"
 
 
-def formula_of_one_output(samples: Sequence[Evidence]) -> str | None:
-    """A fault may reach one output and not the others, if they are computed apart."""
-    name = samples[0].wrong[0].name
-    parts = [sample.about(name) for sample in samples if wrong_in(sample, name)]
-    if (
-        len(samples[0].outputs) > 1
-        and (match := search(parts[:1], parts))
-        and match.explained >= max(3, 0.8 * len(parts))
-    ):
-        return f"in computing it, {', and '.join(fault.text for fault in match.faults)}"
-    return None
-
-
-def relation(sample: Evidence, name: str) -> str | None:
-    difference = wrong_in(sample, name)
-    assert difference is not None
-    found = traits.relations(
-        sample.outputs[name], sample.expected[name], difference.mask, sample.allowed[name]
-    )
-    return next((f"{name} {words}" for words in found), None)
+def relation(samples: Sequence[Evidence], name: str) -> str | None:
+    """How the wrong values follow from the right ones, if they do so in one way throughout."""
+    found = [
+        next(traits.relations(s.outputs[name], s.expected[name], d.mask, s.allowed[name]), None)
+        for s in samples
+        if (d := wrong_in(s, name)) and (s is samples[0] or d.wrong >= 8)
+    ]
+    return f"{name} {found[0]}" if found[0] and found.count(found[0]) >= 0.8 * len(found) else None
 
 
 def precision(samples: Sequence[Evidence], name: str) -> str | None:
@@ -118,6 +103,7 @@ def linearity(sample: Evidence) -> str | None:
     if x.shape[1] < 3 or not x.any(axis=1).all() or not wrong_in(sample, "y"):
         return None
     error, slack = y - expected, 2 * allowed.max(axis=1, keepdims=True)
+    slack = slack * np.maximum(np.abs(y).max() / np.abs(expected).max(), 1)  # larger values round more
     shift = error.mean(axis=1, keepdims=True)
     tilt = x * (error * x).sum(axis=1, keepdims=True) / (x * x).sum(axis=1, keepdims=True)
     if (np.abs(error - shift - tilt) > slack).any():
@@ -153,15 +139,16 @@ def describe(
     head = f"{name} is {how or 'wrong'}{when}"
     if right is not None and (where := place(samples, name, right)):
         return (f"{head}: {where}" if when else f"{head} in {where}"), True
-    if not how and (related := relation(first, name)):
+    if not how and (related := relation(samples, name)):
         return (f"{head}: {related}" if when else related), True
     return head, bool(how and (when or how == traits.UNWRITTEN))
 
 
-def guesswork(head: str, samples: Sequence[Evidence], *more: str | None) -> str:
+def guesswork(head: str, samples: Sequence[Evidence], *more: str | None, everywhere: bool = True) -> str:
     """Admits that the cause is not known, and gives what hints there are."""
     first = samples[0]
     name = first.wrong[0].name
-    inexact = precision([sample for sample in samples if wrong_in(sample, name)], name)
+    # Low precision would not spare some cases altogether.
+    inexact = precision([s for s in samples if wrong_in(s, name)], name) if everywhere else None
     hints = [*more, linearity(first) if any(more) or not inexact else inexact, verdicts(first)]
     return "; ".join([f"{head}, but {UNKNOWN}", *filter(None, hints)])

@@ -1,9 +1,8 @@
 """Finds the simplest condition that separates failing cases from passing ones, such as "N > 1024"."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from bnlab.verify.layouts import LAYOUTS
 
 Test = Callable[..., bool]  # of a Case
 
-_SIZES: dict[str, Callable[[Case], int]] = {
+SIZES: dict[str, Callable[[Case], int]] = {
     "N": lambda c: c.shape[0],
     "C": lambda c: c.shape[1],
     "H*W": lambda c: math.prod(c.shape[2:]),
@@ -25,6 +24,7 @@ _SIZES: dict[str, Callable[[Case], int]] = {
     "W": lambda c: c.shape[-1] if len(c.shape) > 2 else 1,
     "H": lambda c: c.shape[-2] if len(c.shape) > 3 else 1,
 }
+_RIVALS = 60
 _MEANINGS = {
     "N": "the batch size",
     "C": "the number of channels",
@@ -36,12 +36,17 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Domain:
-    """`only`: no case outside it failed. `exact`: no case inside it passed."""
+    """`only`: no case outside it failed. `exact`: no case inside it passed.
+
+    `rivals` fit the cases as well or nearly so, and new cases must decide between them.
+    """
 
     text: str
-    holds: Test
+    holds: Test = field(compare=False)
     only: bool = False
     exact: bool = False
+    clauses: int = 1
+    rivals: tuple["Domain", ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         return f"{'only ' * self.only}for {self.text}"
@@ -52,28 +57,35 @@ def find_domain(example: Case, failing: Sequence[Case], passing: Sequence[Case])
     if not passing:
         return None
     rules = [Domain(text, test) for text, test in _conditions(example, failing, passing) if test(example)]
-    covers = np.array([[rule.holds(case) for case in (*failing, *passing)] for rule in rules])
-    weights = np.r_[np.ones(len(failing)), np.full(len(passing), -1.5)]
+    covers = np.array([[rule.holds(case) for case in (*failing, *passing)] for rule in rules], float)
+    # Entry i, j is for rules i and j together, so the diagonal has each alone.
+    hits, misses = (part @ part.T for part in np.split(covers, [len(failing)], axis=1))
+    alone = np.eye(len(rules), dtype=bool)
+    scores = hits - 1.5 * misses + 2 * (hits == len(failing)) - (3 + 0.03 * len(failing)) * (2 - alone)
     # Small errors hide in long sums, which would look like an upper limit.
-    pairable = [i for i, rule in enumerate(rules) if " < " not in rule.text]
-    singles = [(i,) for i in range(len(rules))]
-    choices: list[tuple[int, ...]] = [*singles, *itertools.combinations(pairable, 2)]
+    pairable = np.array([" < " not in rule.text for rule in rules])
+    scores[~(alone | np.triu(np.outer(pairable, pairable)))] = -np.inf
 
-    def score(choice: tuple[int, ...]) -> float:
-        inside: Any = covers[list(choice)].all(axis=0)
-        return inside @ weights + 2 * inside[: len(failing)].all() - (3 + 0.03 * len(failing)) * len(choice)
+    def domain(i: Any, j: Any) -> Domain:
+        text = " and ".join(rules[k].text for k in sorted({i, j}))
+        for meaning in (f" ({words})" for words in _MEANINGS.values()):
+            text = text.replace(meaning, "", max(text.count(meaning) - 1, 0))
+        only = bool(hits[i, j] == len(failing))
+        return Domain(
+            text,
+            lambda case: rules[i].holds(case) and rules[j].holds(case),
+            only,
+            not misses[i, j],
+            len({i, j}),
+        )
 
-    best = max(choices, key=score)
-    inside: Any = covers[list(best)].all(axis=0)
-    hits, misses = inside[: len(failing)].sum(), inside[len(failing) :].sum()
-    if misses > min(hits, len(passing)) / 4 or hits < max(min(2, len(failing)), len(failing) / 5):
+    best, *others = (divmod(k, len(rules)) for k in np.argsort(-scores, axis=None, kind="stable")[:_RIVALS])
+    if misses[best] > min(hits[best], len(passing)) / 4 or hits[best] < max(
+        min(2, len(failing)), len(failing) / 5
+    ):
         return None
-    text = " and ".join(rules[i].text for i in best)
-    for meaning in (f" ({words})" for words in _MEANINGS.values()):
-        text = text.replace(meaning, "", max(text.count(meaning) - 1, 0))
-    return Domain(
-        text, lambda case: all(rules[i].holds(case) for i in best), bool(hits == len(failing)), not misses
-    )
+    rivals = (domain(*pair) for pair in others if scores[pair] >= scores[best] - 6)
+    return replace(domain(*best), rivals=tuple(rivals))
 
 
 def _conditions(
@@ -105,15 +117,16 @@ def _conditions(
         )
         yield f"rank above {other}", lambda c, r=other: len(c.shape) > r
         yield f"rank below {other}", lambda c, r=other: len(c.shape) < r
-    for name, get in _SIZES.items():
+    for name, get in SIZES.items():
         yield from _size_conditions(name, get, example, failing, passing)
-    height, width = _SIZES["H"], _SIZES["W"]
+    height, width = SIZES["H"], SIZES["W"]
     yield "planes that are not square (H != W)", lambda c: height(c) != width(c)
     yield "square planes (H = W)", lambda c: height(c) == width(c) > 1
     yield "C equal to the last axis (C = W)", lambda c: c.shape[1] == width(c)
     yield "N equal to C", lambda c: c.shape[0] == c.shape[1]
-    if e.data not in ("plain", "exact"):
-        yield data.KINDS[e.data], lambda c: c.data == e.data
+    yield from _magnitude_conditions(failing)
+    if e.data not in ("plain", "exact", *data.STRETCHED):
+        yield data.KINDS[e.data], lambda c: data.KINDS[c.data] == data.KINDS[e.data]
     yield (
         "a small or zero variance, where eps matters",
         lambda c: c.data in ("small variance", "tiny variance", "zero variance"),
@@ -126,6 +139,34 @@ def _conditions(
         yield f"{option} other than {usual:g}", lambda c, o=option, v=usual: getattr(c, o) != v
         yield f"{option} below {usual:g}", lambda c, o=option, v=usual: getattr(c, o) < v
         yield f"{option} above {usual:g}", lambda c, o=option, v=usual: getattr(c, o) > v
+
+
+def _magnitude_conditions(failing: Sequence[Case]) -> Iterator[tuple[str, Test]]:
+    for kind, words in data.STRETCHED.items():
+
+        def extent(case: Case, kind: str = kind) -> tuple[float, float]:
+            return data.extent(kind, case.data, case.magnitude)
+
+        # Values may fail at either end, or at both.
+        lows, highs = zip(*map(extent, failing), strict=True)
+        large = min((high for high in highs if high >= 1e3), default=None)
+        small = max((low for low in lows if 0 < low <= 1e-3), default=None)
+        up = math.floor(math.log10(large) + 1e-9) if large else math.inf
+        down = math.ceil(math.log10(small) - 1e-9) if small else -math.inf
+
+        def above(case: Case, extent: Any = extent, power: float = up) -> bool:
+            return extent(case)[1] > 0.5 * 10.0**power
+
+        def below(case: Case, extent: Any = extent, power: float = down) -> bool:
+            return 0 < extent(case)[0] < 2 * 10.0**power
+
+        if large:
+            yield f"large magnitudes, with {words} about 1e{up} or more", above
+        if small:
+            yield f"small magnitudes, with {words} about 1e{down} or less", below
+        if large and small:
+            text = f"extreme magnitudes, with {words} about 1e{up} or more, or 1e{down} or less"
+            yield text, lambda c, above=above, below=below: above(c) or below(c)
 
 
 def _size_conditions(
@@ -143,7 +184,8 @@ def _size_conditions(
         yield f"{name} > {limit}{meaning}{also}", lambda c, limit=limit: get(c) > limit
     above = max(map(get, failing)) + 1
     yield f"{name} < {above}{meaning}", lambda c: get(c) < above
-    for k in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3):
+    # The first size to fail is often one past a tile's.
+    for k in dict.fromkeys((2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3, max(value - 1, 2))):
         yield f"{name} % {k} != 0{meaning}", lambda c, k=k: get(c) % k != 0
         yield f"{name} % {k} == 0{meaning}", lambda c, k=k: get(c) % k == 0
     yield f"{name} not a power of two{meaning}", lambda c: get(c) & (get(c) - 1) != 0

@@ -31,6 +31,7 @@ class Evidence:
     assumed: Faults = ()
     only_wrong: bool = False
     drift: bool = False
+    coarseness: float = 1.0  # multiplies the tolerance
 
     @property
     def size(self) -> int:
@@ -43,16 +44,20 @@ class Evidence:
 
     @cached_property
     def allowed(self) -> dict[str, Array]:
-        return tolerance.allowed(self.mode, self.inputs, self.convention, drift=self.drift)
+        bounds = tolerance.allowed(self.mode, self.inputs, self.convention, drift=self.drift)
+        return bounds if self.coarseness == 1 else {name: self.coarseness * b for name, b in bounds.items()}
 
     @cached_property
+    @np.errstate(all="ignore")
     def differences(self) -> list[Difference]:
         guess = self.predict(self.assumed) if self.assumed else None
         found = []
         for name, actual in self.outputs.items():
             expected, allowed = self.expected[name], self.allowed[name]
             if guess and actual.shape == expected.shape == guess[name].shape:
-                known = np.isfinite(guess[name])
+                # Where a fault takes values far out of range, the code's own arithmetic may overflow.
+                tame = 1e6 * _peak(expected).max(initial=0)
+                known = (np.abs(guess[name]) <= tame) & np.isfinite(guess[name].astype(actual.dtype))
                 allowed = np.where(known, self._slack(name, guess[name], loose=True), 1)
                 # A small fault may be a rounding, which falls the other way now and then.
                 change = _peak(guess[name] - expected)
@@ -100,6 +105,8 @@ class Evidence:
                 actual = self.outputs[name].astype(np.float64)
                 if actual.shape != guess[name].shape:
                     return False
+                if not self.only_wrong and self._is_far(name, actual, guess[name]):
+                    return False
                 close = np.abs(actual - guess[name]) <= self._slack(name, guess[name], loose)
                 overflows = ~np.isfinite(guess[name].astype(self.outputs[name].dtype))
                 close = np.where(overflows, ~np.isfinite(actual), close)
@@ -107,6 +114,21 @@ class Evidence:
                 if not (close[difference.mask] if self.only_wrong else close).all():
                     return False
         return True
+
+    def effect(self, fault: Fault, beside: Faults) -> float:
+        """How far a fault moves the outputs, as a share of their size. 0 if that would hardly be seen."""
+        with_it, without = (self.predict((*self.assumed, *beside, *more)) for more in ([fault], []))
+        if with_it is None or without is None:
+            return 0.0
+        shares = [0.0]
+        with np.errstate(all="ignore"):
+            for name in self.outputs:
+                a, b = with_it[name], without[name]
+                if a.shape != b.shape or (np.isfinite(a) != np.isfinite(b)).any():
+                    return np.inf
+                if (np.abs(a - b) > 2 * self._slack(name, b, loose=False)).any():
+                    shares.append(_peak(a - b).max() / _peak(b).max())
+        return max(shares)
 
     def residual(self, faults: Faults) -> Array | None:
         """(outputs - the faulty formula) / tolerance, as one vector."""
@@ -117,14 +139,15 @@ class Evidence:
             parts = [((a - guess[name]) / self.allowed[name]).reshape(-1) for name, a in self.outputs.items()]
         return np.concatenate(parts)
 
-    def cancellation_explains(self) -> bool:
-        """Is the error no more than E[x^2] - E[x]^2 can make? Where that may go negative, so is NaN."""
-        bounds = tolerance.allowed(self.mode, self.inputs, self.convention, one_pass=True)
-        with np.errstate(all="ignore"):
-            return all(
-                ((np.abs(actual - self.expected[name]) <= bounds[name]) | ~(bounds[name] < 1e100)).all()
-                for name, actual in self.outputs.items()
-            )
+    def _is_far(self, name: str, actual: Array, guess: Array) -> bool:
+        """A quick test, which most wrong guesses fail: no slack reaches that far."""
+        change = np.abs(guess - self.expected[name]).max(initial=0)
+        return bool(
+            np.inf
+            > np.abs(actual - guess).max(initial=0)
+            > 4 * self.allowed[name].max(initial=0) + change / 8
+            and change < 6e4
+        )
 
     def _slack(self, name: str, guess: Array, loose: bool) -> Array:
         """The tolerance, grown with the wrong values, plus a small share of what the fault changes."""

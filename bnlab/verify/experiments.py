@@ -26,12 +26,14 @@ def _reach(lab: Lab, case: Case, base: Evidence) -> str | None:
         return None
     position = np.arange(case.count).reshape(case.shape[0], 1, *case.shape[2:])
 
-    def felt(start: int) -> bool:
-        changed = base.inputs[source] + (64 * (position >= start)).astype(base.inputs[source].dtype)
+    def felt(start: int, end: int = case.count, at: int = 0) -> bool:
+        step = 64 * ((start <= position) & (position < end))
+        changed = base.inputs[source] + step.astype(base.inputs[source].dtype)
         other = lab.attempt(case, {**base.inputs, source: changed}).evidence
-        return not other or (_rows(base.outputs[name]) != _rows(other.outputs[name]))[:, 0].any()
+        return not other or (_rows(base.outputs[name]) != _rows(other.outputs[name]))[:, at].any()
 
-    if felt(case.count - 1) or not felt(1):
+    # If the last output does not feel the first value, each part has sums of its own.
+    if felt(case.count - 1) or not felt(1) or not felt(0, 1, at=-1):
         return None
     reach = bisect.bisect_left(range(case.count), True, 1, key=lambda start: not felt(start))
     return (

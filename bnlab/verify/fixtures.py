@@ -77,6 +77,7 @@ def _makers(mode: str, options: dict[str, Any]) -> dict[str, Callable[[], Fixtur
             continue  # engines may fairly differ on these
         extras = [c.data] * (c.data not in ("plain", "exact")) + [c.dtype] * (c.dtype != "float32")
         extras += [f"eps {c.eps:g}"] * (c.eps != 1e-5) + [f"momentum {c.momentum:g}"] * (c.momentum != 0.1)
+        extras += [f"{c.magnitude:g}".replace("+", "").replace("-", "m")] * (c.magnitude != 1)
         name = re.sub(r"\W+", "_", " ".join([mode, "x".join(map(str, c.shape)), *extras]))
         name += "_again" * (name in makers)
         makers[name] = lambda name=name, c=c: Fixture(name, mode, c.inputs(), c.convention)  # type: ignore[misc]

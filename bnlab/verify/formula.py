@@ -3,6 +3,7 @@
 Diagnosis looks for the change that reproduces someone's wrong results.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +23,7 @@ class Fault:
 
     text: str
     changes: Mapping[str, Change] = field(compare=False, repr=False)
+    fitted: bool = field(default=False, compare=False, repr=False)
 
 
 def evaluate(mode: str, inputs: Inputs, convention: str, faults: Iterable[Fault]) -> dict[str, Array] | None:
@@ -64,7 +66,7 @@ class Formula:
         return np.arange(self.n).reshape(self.N, 1, *self.shape[2:])
 
     def batch_mean(self, a: Array) -> Array:
-        return a.mean(axis=(0, *range(2, a.ndim)), keepdims=True)
+        return a.sum(axis=(0, *range(2, a.ndim)), keepdims=True) / np.float64(count_of(a.shape))
 
     def batch_var(self, a: Array) -> Array:
         return self.batch_mean(np.square(a - self.batch_mean(a)))
@@ -85,7 +87,7 @@ class Formula:
         results = run.get(self.mode, self._backward)()
         each = np.ones((1, self.C, *[1] * (len(self.shape) - 2)))
         return {
-            name: np.broadcast_to(value, self.shape) if name in TENSORS else (value * each).reshape(-1)
+            name: self._whole(value) if name in TENSORS else (value * each).reshape(-1)
             for name, value in zip(MODES[self.mode].outputs, results, strict=True)
         }
 
@@ -102,7 +104,7 @@ class Formula:
 
     def _moments(self, bessel: float = 1) -> None:
         tap, x = self.tap, self["x"]
-        count = tap("count", np.float64(np.prod([self.shape[axis] for axis in self["axes"]])))
+        count = tap("count", np.float64(math.prod(self.shape[axis] for axis in self["axes"])))
         mean = tap("mean", self._sum(x, "mean") / tap("mean count", count))
         squares = tap("squares", np.square(x - tap("var centre", mean)))
         tap("var", self._sum(squares, "var") / tap("var count", count / bessel))
@@ -130,7 +132,7 @@ class Formula:
         )
         inside = tap("direct term", dy)
         if tap("training", self.mode == "backward"):
-            count = tap("count", np.float64(np.prod([self.shape[axis] for axis in self["axes"]])))
+            count = tap("count", np.float64(math.prod(self.shape[axis] for axis in self["axes"])))
             inside = inside - tap("mean term", pick(dbias) / count)
             inside = inside - tap("variance term", x_hat * pick(dscale) / count)
         dx = tap("dx", inside * pick(tap("factor", self["scale"] * self["inv_std"])))
@@ -145,9 +147,10 @@ class Formula:
 
     def _sum(self, a: Array, which: str) -> Array:
         weights = self.tap(f"{which} weights", self.tap("weights", None))
-        return np.broadcast_to(a if weights is None else a * weights, self.shape).sum(
-            self["axes"], keepdims=True
-        )
+        return self._whole(a if weights is None else a * weights).sum(self["axes"], keepdims=True)
+
+    def _whole(self, a: Any) -> Array:
+        return a if np.shape(a) == self.shape else np.broadcast_to(a, self.shape)
 
     def _pick(self, per_channel: Any) -> Any:
         index = self["channel"]
@@ -158,5 +161,5 @@ class Formula:
             return np.float64(value)
         if name in TENSORS:
             return np.asarray(value, np.float64)
-        values = np.full(self.C, float(name == "scale") if value is None else value, np.float64)
+        values = np.full(self.C, float(name == "scale")) if value is None else value.astype(np.float64)
         return values.reshape(1, -1, *[1] * (len(self.shape) - 2))

@@ -19,17 +19,23 @@ _PATIENCE = 8.0  # seconds spent on calls that end in an exception, such as a ti
 
 @dataclass(eq=False)
 class Trial:
-    """`symptoms` maps a kind (raises, returns, shape, changes, varies, wrong) to its details."""
+    """`symptoms` maps a kind (raises, capped, returns, shape, changes, varies, wrong) to its details."""
 
     case: Case
     symptoms: dict[str, str] = field(default_factory=dict)
     evidence: Evidence | None = None
     refused: bool = False
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of outputs that have the wrong one
 
 
 class Lab:
-    def __init__(self, subject: Subject, *, repeat: bool = True) -> None:
-        self.subject, self.repeat = subject, repeat
+    """A case of more than `budget` elements is not run: only its launch is judged, if it has one."""
+
+    def __init__(
+        self, subject: Subject, budget: int, *, repeat: bool = True, coarseness: float = 1.0
+    ) -> None:
+        self.subject, self.budget, self.repeat = subject, budget, repeat
+        self.coarseness = coarseness
         self.assumed: Faults = ()
         self.trials: dict[Case, Trial] = {}
         self._latest: Trial | None = None
@@ -50,7 +56,11 @@ class Lab:
 
     def run(self, case: Case) -> Trial:
         self._latest = None
-        self._latest = trial = self.attempt(case, case.inputs())
+        if (symptoms := self.subject.target.launch_symptoms(case)) or case.size > self.budget:
+            trial = Trial(case, symptoms)
+        else:
+            trial = self.attempt(case, case.inputs())
+        self._latest = trial
         self.trials[case] = trial if case.size <= SMALL else replace(trial, evidence=None)
         return trial
 
@@ -86,12 +96,15 @@ class Lab:
             symptoms["varies"] = variation
         if case.data == "periodic":
             inputs = _ends(inputs, call)
-        evidence = Evidence(case.mode, inputs, call.outputs, case.convention, self.assumed)
+        evidence = Evidence(
+            case.mode, inputs, call.outputs, case.convention, self.assumed, coarseness=self.coarseness
+        )
         if not case.size and case.mode == "train":  # the statistics of nothing are anyone's choice
             evidence.outputs = {"y": call.outputs["y"]}
         if misshapen := [d for d in evidence.wrong if d.shape != d.expected_shape]:
             d = misshapen[0]
-            return Trial(case, symptoms | {"shape": f"{d.name} has shape {d.shape}, not {d.expected_shape}"})
+            symptoms["shape"] = f"{d.name} has shape {d.shape}, not {d.expected_shape}"
+            return Trial(case, symptoms, shapes={d.name: d.shape for d in misshapen})
         if (evidence := evidence.forgiving_drift()).wrong:
             symptoms["wrong"] = evidence.wrong[0].name
         return Trial(case, symptoms, evidence)

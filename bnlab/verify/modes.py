@@ -1,10 +1,9 @@
 """The five things that can be checked: their arguments, their results and the right values."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from bnlab import reference
 from bnlab.errors import InputError
@@ -63,7 +62,7 @@ def describe_convention(name: str) -> str:
 
 def count_of(shape: tuple[int, ...]) -> int:
     """How many values each channel has."""
-    return int(np.prod(shape[:1] + shape[2:]))
+    return math.prod(shape[:1] + shape[2:])
 
 
 def expected(mode: str, inputs: Inputs, convention: str = "pytorch") -> dict[str, Array]:

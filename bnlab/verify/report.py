@@ -8,10 +8,12 @@ import numpy as np
 
 from bnlab.show import Block, Code, Document, Heading, Report, Table, Text, jsonable, verdict
 from bnlab.show.errormap import ErrorMap
+from bnlab.verify import ranks
 from bnlab.verify.cases import Case
 from bnlab.verify.compare import difference_table
 from bnlab.verify.diagnosis import Finding
 from bnlab.verify.modes import MODES, describe_convention
+from bnlab.verify.suite import RANKS
 
 
 @dataclass
@@ -45,6 +47,7 @@ class CheckReport(Report):
     accuracy: list[Accuracy] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     convention: str | None = None
+    ranks: tuple[int, ...] = ()  # those that the verdict covers
     arguments: str = field(default="", repr=False)  # the options that a reproduction must repeat
     target: str | None = field(default=None, repr=False)  # as the command line named it
 
@@ -79,11 +82,13 @@ class CheckReport(Report):
 
     def document(self) -> Document:
         total, failed = (sum(getattr(g, key) for g in self.groups) for key in ("cases", "failed"))
+        only = f", {ranks.describe(self.ranks)}" if self.ranks and set(RANKS) - set(self.ranks) else ""
+        only = "" if [group.name for group in self.groups] == ["given"] else only
         return Document(
-            f"{self.subject}: {self.mode}, {self.backend}",
-            Text(f"Passed: {total} cases.", "pass")
+            f"{self.subject}: {self.mode}, {self.backend}{only}",
+            Text(f"Passed: {total} cases{only}.", "pass")
             if self.ok
-            else Text(f"Failed {failed} of {total} cases.", "fail"),
+            else Text(f"Failed {failed} of {total} cases{only}.", "fail"),
             *(f"- {cause}" for cause in self.causes),
             f"It {'follows' if self.ok else 'was judged by'} {describe_convention(self.convention)}."
             if self.convention

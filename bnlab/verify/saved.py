@@ -11,14 +11,14 @@ import numpy as np
 from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS
 from bnlab.errors import InputError
 from bnlab.show import Document, Report, Text
-from bnlab.verify import clues, conventions
+from bnlab.verify import cancellation, clues, conventions
 from bnlab.verify.compare import difference_blocks, host_array
 from bnlab.verify.difference import Array, Difference
 from bnlab.verify.evidence import DRIFT, Evidence
 from bnlab.verify.files import load_arrays
 from bnlab.verify.modes import CONVENTIONS, MODES, TENSORS, describe_convention, mode_named, one_of
 from bnlab.verify.names import canonical
-from bnlab.verify.search import alternatives
+from bnlab.verify.search import alternatives, wording
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _DEFAULTS = {"eps": 1e-5, "momentum": None}
@@ -94,12 +94,15 @@ def _causes(evidence: Evidence) -> tuple[list[str], list[str]]:
     for d in evidence.wrong:
         if d.shape != d.expected_shape:
             return [f"{d.name} has shape {d.shape}, not {d.expected_shape}"], []
-    if matches := alternatives(evidence):
-        return [fault.text for fault in matches[0]], [faults[0].text for faults in matches[1:]]
+    dtype = next((d for d in cancellation.dtypes(evidence) if cancellation.within(evidence, d)), None)
+    cancels = dtype is not None and cancellation.shows([evidence], dtype)
+    if matches := alternatives(evidence, several=not cancels):
+        rivals = [fault.text for faults in matches[1:] for fault in faults if fault not in matches[0]]
+        return [wording(fault, evidence.mode) for fault in matches[0]], rivals
     if lost := clues.lost_mean(evidence):
         return [lost], []
-    if evidence.mode in ("train", "running") and evidence.cancellation_explains():
-        return [clues.CANCELLATION], []
+    if dtype is not None and cancels:
+        return [cancellation.words(dtype, evidence)], []
     text, known = clues.describe([evidence])
     return [text if known else clues.guesswork(text, [evidence])], []
 

@@ -1,15 +1,17 @@
 """Makes a failing case small and plain, and makes the cases around it that show what matters."""
 
+import bisect
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 from bnlab.verify.cases import Case
+from bnlab.verify.data import STRETCHED
 from bnlab.verify.suite import fit
 
-_SHORT_SUM = 24
+SHORT_SUM = 24
 
 
-def shrink(case: Case, fails: Callable[[Case], bool], plain: Case, ranks: Sequence[int]) -> Case:
+def shrink(case: Case, fails: Callable[[Case], bool], plain: Case, ranks: Sequence[int], budget: int) -> Case:
     """A case that still fails, as near to `plain` in its options and as small as bisection finds."""
     if case.data == "periodic" or not case.spatial:
         return case
@@ -20,18 +22,26 @@ def shrink(case: Case, fails: Callable[[Case], bool], plain: Case, ranks: Sequen
 
     for _ in range(2):
         for axis in sorted(range(len(case.shape)), key=lambda axis: case.shape[axis]):
-            case = _smallest(case, axis, bad)
+            case = _smallest(case, axis, bad, budget)
         for rank in sorted(ranks):
             if rank < len(case.shape) and bad(lower := case.but(shape=fit(case.shape, [rank]))):
                 case = lower
         for option in ("opset", "dtype", "dy_layout", "layout", "absent", "eps", "momentum", "data", "seed"):
             simpler = case.but(**{option: getattr(plain, option)})
-            if simpler != case and (option != "data" or case.count <= _SHORT_SUM) and bad(simpler):
+            simpler = simpler.but(magnitude=plain.magnitude) if option == "data" else simpler
+            if simpler != case and (option != "data" or case.count <= SHORT_SUM) and bad(simpler):
                 case = simpler
-    return case
+    return _mildest(case, bad) if case.data in STRETCHED else case
 
 
-def _smallest(case: Case, axis: int, bad: Callable[[Case], bool]) -> Case:
+def _mildest(case: Case, bad: Callable[[Case], bool]) -> Case:
+    """The power of ten nearest to 1 that still fails."""
+    last = round(math.log10(case.magnitude))
+    steps = [case.but(magnitude=float(f"1e{k}")) for k in range(0, last, 1 if last > 0 else -1)]
+    return [*steps, case][bisect.bisect_left(steps, True, key=bad)]
+
+
+def _smallest(case: Case, axis: int, bad: Callable[[Case], bool], budget: int) -> Case:
     def at(size: int) -> Case:
         return case.but(shape=(*case.shape[:axis], size, *case.shape[axis + 1 :]))
 
@@ -45,10 +55,17 @@ def _smallest(case: Case, axis: int, bad: Callable[[Case], bool]) -> Case:
     ):
         return case
     low = 8
-    while high - low > (1 if at(high).size < 1 << 17 else high // 16):  # large trials are slow
+    while high - low > (high // 16 if 1 << 17 <= at(high).size <= budget else 1):  # large runs are slow
         middle = (low + high) // 2
         low, high = (low, middle) if bad(at(middle)) else (middle, high)
     return at(high)
+
+
+def reshaped(case: Case, shape: Sequence[int]) -> Case:
+    """Long sums get the data that sums exactly."""
+    other = case.but(shape=shape)
+    long = other.mode != "inference" and other.count > SHORT_SUM
+    return other.but(data="exact") if long and other.data == "plain" else other
 
 
 def neighbours(case: Case, ranks: Sequence[int], budget: int) -> Iterator[Case]:
@@ -68,8 +85,6 @@ def neighbours(case: Case, ranks: Sequence[int], budget: int) -> Iterator[Case]:
             and math.prod(shape) <= budget
             and work < 1 << 20
         ):
-            other = case.but(shape=shape)
-            if other.data in ("plain", "exact") and other.mode != "inference" and other.count > _SHORT_SUM:
-                other = other.but(data="exact")
+            other = reshaped(case, shape)
             work += other.size
             yield other

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from bnlab.errors import InputError
@@ -69,7 +70,8 @@ def suite(
     for dtype, layout in itertools.product(dtypes, layouts):
         base = Case(mode, fit((3, 5, 2, 4), ranks), dtype=dtype, layout=layout, mixed=mixed, seed=seed)
         base = base.but(convention=convention)
-        found = [*_values(base, ranks), *_degenerate(base, ranks, optional_affine), *_sizes(base, ranks)]
+        found = [*values(base, ranks), *_degenerate(base, ranks, optional_affine), *_sizes(base, ranks)]
+        found += [*_long_offsets(base, ranks), *_magnitudes(base)]
         if "dy" in MODES[mode].inputs:
             shapes = [base.shape, fit((2, 3, 2, 2), ranks), fit((4, 8, 4, 8), ranks)]
             pairs = itertools.product(shapes, [other for other in layouts if other != layout])
@@ -96,7 +98,7 @@ def fit(shape: Sequence[int], ranks: Sequence[int]) -> tuple[int, ...]:
     return n, c, math.prod(rest[: extra + 1]), *rest[extra + 1 :]
 
 
-def _values(base: Case, ranks: Sequence[int]) -> Iterator[Entry]:
+def values(base: Case, ranks: Sequence[int]) -> Iterator[Entry]:
     mode, half = base.mode, "16" in base.dtype
     short = fit((4, 5), ranks)
     for rank in sorted(ranks, key=lambda r: r != len(base.shape)):
@@ -129,6 +131,38 @@ def _values(base: Case, ranks: Sequence[int]) -> Iterator[Entry]:
         yield Entry("eps", base.but(data="tiny variance", eps=1e-12), required)
         yield Entry("variance", base.but(data="tiny variance"))
     yield Entry("eps", base.but(data="small variance", eps=0.0), required)
+
+
+def _long_offsets(base: Case, ranks: Sequence[int]) -> Iterator[Entry]:
+    """Long sums often take another path. The count is a power of two, so that x / n is exact too."""
+    if base.mode in ("train", "running") and "16" not in base.dtype:
+        for shape, magnitude in (((2048, 2), 1.0), ((1, 2, 32, 64), 1.0), ((4, 2, 64, 64), 0.125)):
+            yield Entry("offset", base.but(data="exact offset", shape=fit(shape, ranks), magnitude=magnitude))
+
+
+def _magnitudes(base: Case) -> Iterator[Entry]:
+    """As far up and down as the textbook formulas stay in range: x is squared, and in a backward cubed."""
+
+    def entry(kind: str, share: float, required: bool = True, **options: Any) -> Entry:
+        magnitude = float(f"1e{round(share * math.log10(kind_info.max))}")
+        return Entry("magnitudes", base.but(data=kind, magnitude=magnitude, **options), required)
+
+    kind_info, mode = ml_dtypes.finfo(DTYPES[base.dtype]), base.mode
+    if base.dtype == "float16":  # whose results have no room to spare
+        yield from [Entry("magnitudes", base.but(data="scaled x", magnitude=8000.0))] * base.mixed
+        return
+    cubes = mode == "backward"
+    no_eps: dict[str, Any] = {} if mode == "running" else {"eps": 1e-36 if kind_info.bits < 64 else 1e-300}
+    yield entry("scaled x", 0.24)
+    yield entry("scaled x", 0.45, not cubes)
+    yield entry("scaled x", -0.24, **({} if cubes else no_eps))
+    yield entry("scaled x", -0.4, not cubes, **no_eps)
+    yield Entry("magnitudes", base.but(data="unequal channels"))
+    kinds = ["scaled parameters"] * (mode != "running") + ["scaled dy"] * ("dy" in MODES[mode].inputs)
+    for kind, share in itertools.product(kinds, (0.65, -0.65)):
+        yield entry(kind, share)
+    if mode in ("inference", "backward_eval"):
+        yield entry("outliers", 0.8)
 
 
 def _degenerate(base: Case, ranks: Sequence[int], optional_affine: bool) -> Iterator[Entry]:

@@ -1,5 +1,6 @@
 """Adds each trial to the report: counts, accuracy, and remarks that are not failures."""
 
+import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -14,13 +15,20 @@ from bnlab.verify.tolerance import roundoff
 
 _WARNINGS = {
     "empty batch": (
-        "an empty batch (N = 0) divides by zero: it should give no NaN, and unchanged running statistics"
+        "an empty batch (N = 0) raises or gives NaN: it should give an empty result, and unchanged "
+        "running statistics"
     ),
     "one value per channel": "one value per channel gives a bad running variance, where a clear error is due",
     "eps": (
         "it is wrong for an eps other than 1e-5, so it may recompute the statistics and ignore those given"
     ),
+    "magnitudes": (
+        "it is wrong where the spread of x nears the square root of the dtype's limits, as when inv_std is "
+        "cubed or the statistics are recomputed"
+    ),
 }
+# What NumPy and PyTorch say when plain code reshapes an empty batch with -1, or stacks its samples.
+_EMPTY = re.compile("ZeroDivisionError|cannot reshape|need at least one array|non-empty")
 
 
 def fails(entry: Entry, trial: Trial) -> bool:
@@ -28,11 +36,11 @@ def fails(entry: Entry, trial: Trial) -> bool:
         return bool(trial.symptoms)
     if entry.case.size:
         return False
-    # On an empty batch, only the 0 / 0 of the plain formula is let off.
-    by_zero = trial.symptoms.get("raises", "").startswith("ZeroDivisionError")
-    return not (
-        by_zero or (trial.symptoms.keys() == {"wrong"} and trial.evidence and not trial.evidence.has_numbers)
-    )
+    if error := trial.symptoms.get("raises"):
+        # An empty batch has no statistics, so code that needs them may refuse it, though not crash.
+        needs_values = entry.case.mode in ("train", "running") and not error.startswith("KernelError")
+        return not (needs_values or _EMPTY.search(error))
+    return not (trial.symptoms.keys() == {"wrong"} and trial.evidence and not trial.evidence.has_numbers)
 
 
 def record(report: CheckReport, entry: Entry, trial: Trial) -> None:
@@ -49,6 +57,7 @@ def record(report: CheckReport, entry: Entry, trial: Trial) -> None:
     for remark in _remarks(trial):
         report.note(remark)
     column = {"ranks": "ordinary", "offset": "offset"}.get(group.name)
+    column = None if trial.case.data == "exact offset" else column  # another offset than the report names
     for d in trial.evidence.differences if trial.evidence else ():
         group.ratio = max(group.ratio, d.ratio)
         if column and d.ok and trial.evidence:
@@ -65,7 +74,7 @@ def conclude(report: CheckReport, entries: list[Entry], budget: int, trials: Col
     if not report.ok:
         report.notes = [note for note in report.notes if note != DRIFT]  # it may be the fault, seen faintly
         good = sorted({len(t.case.shape) for t in trials if t.case in probes and not t.symptoms})
-        if good and report.groups[0].failed and any(t.case in probes and not t.evidence for t in trials):
+        if good and report.groups[0].failed and len(good) < len(report.ranks):
             report.note(
                 f"if it is meant for only some ranks, pass ranks={good[0] if len(good) == 1 else tuple(good)}"
             )
@@ -78,7 +87,7 @@ def conclude(report: CheckReport, entries: list[Entry], budget: int, trials: Col
                 f"of {data.OFFSETS[row.dtype]:g} in {row.dtype}. Subtracting a precise mean first avoids that"
             )
     if budget < BUDGET and len(report.groups) > 1:
-        batch = max(entry.case.shape[0] for entry in entries)
+        batch = max(entry.case.shape[0] for entry in entries if entry.case.size <= budget)
         report.note(
             f"no array had more than {budget} elements, nor a batch above {batch}. A larger budget tests more"
         )

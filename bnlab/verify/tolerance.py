@@ -27,11 +27,20 @@ def growth(count: int, drift: bool = False) -> float:
 
 
 def allowed(
-    mode: str, inputs: Inputs, convention: str = "pytorch", *, one_pass: bool = False, drift: bool = False
+    mode: str,
+    inputs: Inputs,
+    convention: str = "pytorch",
+    *,
+    one_pass: bool = False,
+    drift: bool = False,
+    narrow: Any = None,
 ) -> dict[str, Array]:
-    """A bound for each output. `one_pass` also excuses the cancellation in E[x^2] - E[x]^2."""
+    """A bound for each output.
+
+    `one_pass` also excuses the cancellation in E[x^2] - E[x]^2, and `narrow` statistics kept in that dtype.
+    """
     with np.errstate(all="ignore"):
-        model = _Model(inputs, one_pass, drift)
+        model = _Model(inputs, one_pass, drift, 0.0 if narrow is None else roundoff(narrow))
         if mode == "running":
             bounds = model.running(convention)
         elif mode.startswith("backward"):
@@ -45,18 +54,18 @@ def allowed(
 
 
 class _Model:
-    def __init__(self, inputs: Inputs, one_pass: bool, drift: bool) -> None:
-        self.inputs, self.one_pass = inputs, one_pass
+    def __init__(self, inputs: Inputs, one_pass: bool, drift: bool, narrow: float) -> None:
+        self.inputs, self.one_pass, self.narrow = inputs, one_pass, narrow
         dtype = inputs["x"].dtype
         self.x = inputs["x"].astype(np.float64)
         self.n = max(count_of(self.x.shape), 1)
         self.u = roundoff(compute_type(dtype))
         self.sum_error = growth(self.n, drift) * self.u
-        self.stored = _stored(dtype)
+        self.stored = max(_stored(dtype), STORES * narrow)
         parameter = next(
             (inputs[k] for k in ("running_mean", "mean", "scale") if inputs.get(k) is not None), None
         )
-        self.stored_parameter = 0.0 if parameter is None else _stored(parameter.dtype)
+        self.stored_parameter = max(0.0 if parameter is None else _stored(parameter.dtype), STORES * narrow)
 
     def inference(self) -> dict[str, Array]:
         mean, inv_std = self._get("mean"), (self._get("var") + self.inputs["eps"]) ** -0.5
@@ -132,7 +141,9 @@ class _Model:
         # Far from zero, the bound for a long sum would excuse any result, so length buys only so much.
         d_mean = np.minimum(self.sum_error * size, growth(LONG) * self.u * size + np.sqrt(var) / 64)
         d_var = self.sum_error * var + 2 * np.sqrt(var) * d_mean + d_mean**2
-        return d_mean, d_var + self.one_pass * 3 * self.sum_error * (var + mean**2)
+        rounding = STORES * self.narrow
+        d_mean, d_var = d_mean + rounding * size, d_var + 2 * rounding * var + (rounding * size) ** 2
+        return d_mean, d_var + self.one_pass * 3 * (self.sum_error + rounding) * (var + mean**2)
 
     def _inv_std_error(self, var: Array, d_var: Array, inv_std: Array) -> Array:
         """Relative. A two-pass variance is never negative, but a one-pass one can be."""

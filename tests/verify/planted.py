@@ -142,7 +142,7 @@ def no_empty_batch(x, scale, bias, mean, var, eps):
     return inference(x, scale, bias, mean, var, eps)
 
 
-@planted("inference", "exception only for rank 2")
+@planted("inference", "exception only for rank 2", ranks=(2, 3, 4, 5))
 def no_rank_two(x, scale, bias, mean, var, eps):
     return inference(x, scale, bias, mean, var, eps + 0 * x.shape[2])
 

@@ -67,7 +67,7 @@ def test_layouts_and_kinds_reach_the_function(layout, arrays):
         seen.append(x.flags.c_contiguous and x.ctypes.data % 16 == 0)
         return bnlab.reference.batch_norm(x, *parameters, eps=eps, channel_axis=-1 if layout == "nhwc" else 1)
 
-    assert bnlab.check(fn, arrays=arrays, layouts=layout, budget=128).ok
+    assert bnlab.check(fn, arrays=arrays, layouts=layout, ranks=(2, 3, 4, 5), budget=128).ok
     assert seen[0] == (layout in ("contiguous", "nhwc"))
 
 
@@ -101,7 +101,7 @@ def test_a_report_reads_as_text_json_and_html():
         (lambda x, *_, eps: (x, x), "returns 2 results"),
         (lambda x, *_, eps: x * np.nan, "NaN"),
         (lambda x, *_, eps: x.ravel(), "has shape"),
-        (lambda x, *_, eps: x.astype(int), "wrong"),
+        (lambda x, *_, eps: x.astype(int), "a copy of x"),
         (lambda x, *_, eps: 1 / 0, "ZeroDivisionError"),
         (lambda x, *_, eps: sys.exit(0), "SystemExit"),
     ],
@@ -111,18 +111,6 @@ def test_a_broken_function_is_a_finding(fn, words):
     assert not report.ok
     assert words in report.causes[0]
     assert words in str(report)
-
-
-def test_a_function_for_one_rank_is_not_left_to_broadcast_large_inputs():
-    def four_axes(x, *parameters, eps):
-        assert x.ndim == 4 or x.size <= 1024
-        scale, bias, mean, var = (p.reshape(1, -1, 1, 1) for p in parameters)
-        return (x - mean) / np.sqrt(var + eps) * scale + bias
-
-    report = bnlab.check(four_axes, budget=5000)
-    assert "ranks=4" in str(report)
-    assert "AssertionError" not in str(report)
-    assert bnlab.check(four_axes, budget=5000, ranks=4).ok
 
 
 def test_varying_last_digits_can_be_allowed():

@@ -4,10 +4,10 @@ import pytest
 
 import bnlab
 from bnlab.verify.starters import starter
-from tests.verify import planted, planted_again
+from tests.verify import planted, planted_again, planted_together
 from tests.verify.planted_cuda import CUDA_FAULTS
 
-FAULTS = planted.FAULTS | planted_again.FAULTS
+FAULTS = planted.FAULTS | planted_again.FAULTS | planted_together.FAULTS
 STATEFUL = ("noisy", "unwritten_tail", "caches_parameters", "gradients_accumulate")
 # A GPU hides the first two, and its arithmetic wipes the mark off a NaN.
 EMULATOR_ONLY = ("no_bounds_check", "missing_barrier", "adds_to_its_output")

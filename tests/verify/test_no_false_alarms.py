@@ -23,6 +23,7 @@ def test_an_unusual_implementation_passes(name):
     options = options if name in LONG else {"budget": 20_000, "seed": len(name)} | options
     report = bnlab.check(fn, mode=mode, progress=False, **options)
     assert report.ok, report.causes
+    assert report.ranks == (2, 3, 4, 5)
 
 
 def test_a_less_exact_formula_passes_with_its_accuracy_shown():

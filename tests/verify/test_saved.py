@@ -9,6 +9,11 @@ from bnlab.verify.modes import MODES
 from bnlab.verify.saved import diagnose
 from tests.verify import plain
 from tests.verify.planted import FAULTS
+from tests.verify.planted_together import (
+    narrow_one_pass,
+    narrow_two_passes,
+    unbiased_with_eps_after_the_division,
+)
 
 
 def run(mode, fn, case=None):
@@ -36,6 +41,26 @@ def test_one_run_is_enough_to_name_these(name):
 def test_cancellation_is_named():
     arrays = run("train", FAULTS["one_pass"].fn, Case("train", (6, 7), "offset"))
     assert "cancellation" in diagnose(arrays, mode="train").causes[0]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_cancellation_in_16_bits_is_told_from_a_rounded_mean(dtype):
+    case = Case("train", (4, 16, 4, 4), "offset", dtype)
+    assert f"cancellation in {dtype}" in diagnose(run("train", narrow_one_pass, case), mode="train").causes[0]
+    assert "cancellation" not in diagnose(run("train", narrow_two_passes, case), mode="train").causes[0]
+
+
+def test_garbage_far_from_zero_is_not_called_cancellation():
+    arrays = run("train", plain.train, Case("train", (6, 7), "offset"))
+    arrays["y"] = np.sin(37 * arrays["x"]) * 3
+    assert "can't tell" in diagnose(arrays, mode="train").causes[0]
+
+
+def test_one_run_names_two_slips():
+    arrays = run("train", unbiased_with_eps_after_the_division, Case("train", (6, 7, 3), "small variance"))
+    first, second = diagnose(arrays, mode="train").causes
+    assert "n - 1" in first
+    assert "/ sqrt(var) + eps" in second
 
 
 def test_a_long_sum_far_from_zero_is_not_excused():

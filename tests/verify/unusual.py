@@ -68,7 +68,7 @@ def transposed_result(x, scale, bias, mean, var, eps):
     return np.moveaxis((np.moveaxis(x, 1, -1) - mean) * (var + eps) ** -0.5 * scale + bias, -1, 1)
 
 
-@right("inference", skip="empty batch")  # reshape(..., -1) does raise on one
+@right("inference")  # reshape(..., -1) raises on an empty batch, which only warns
 def flattens_the_plane(x, scale, bias, mean, var, eps):
     return inference(x.reshape(*x.shape[:2], -1), scale, bias, mean, var, eps).reshape(x.shape)
 

@@ -1,20 +1,32 @@
 """A `bnlab.Kernel` as the thing to check. Its parameters are filled in by name."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from bnlab.dtypes import FLOATS
-from bnlab.errors import InputError
+import numpy as np
+
+from bnlab.dtypes import FLOATS, compute_type
+from bnlab.errors import InputError, KernelError
 from bnlab.runtime.backends import cuda_backend
-from bnlab.verify.adapters.launch import launch_rule
+from bnlab.runtime.emulator.limits import check_launch
+from bnlab.verify import traits
+from bnlab.verify.adapters.launch import Cap, caps, grid_of, launch_rule
 from bnlab.verify.adapters.target import PointerTarget, sizes_of
-from bnlab.verify.cases import Case
-from bnlab.verify.modes import MODES, one_of
+from bnlab.verify.cases import DTYPES, Case
+from bnlab.verify.modes import MODES, TENSORS, one_of
 from bnlab.verify.names import canonical
-from bnlab.verify.suite import Entry
+from bnlab.verify.suite import Entry, fit
 
 # Just past the limit of grid.y. More would be slow to emulate.
 _EMULATOR_BUDGET = 1 << 16
+# The suite's longest axes, and tensors of real networks. To judge their launches takes no arrays.
+_LARGE = (
+    *((880802, 2, 1, 1), (2, 65537, 1, 1), (1, 2, 1025, 1024), (1025, 512, 1, 1)),
+    *((256, 64, 112, 112), (256, 2048, 7, 7), (2, 16, 2048, 2048)),
+)
+_MOST = (1 << 26) + (1 << 20)  # elements in a run that shows what a capped grid leaves out
 
 
 class KernelTarget(PointerTarget):
@@ -34,18 +46,75 @@ class KernelTarget(PointerTarget):
         if (dtype := dtypes.get("x", dtypes.get("dy"))) is not None and dtype in FLOATS:
             self.dtypes = (dtype.name,)
             self.mixed = dtypes.get(MODES[mode].inputs[-1]) != dtype or dtype.itemsize > 2
+        # Nothing tells such a kernel of a plane, so it is one for (N, C).
+        if {"inner", "H", "W", "count", "total"}.isdisjoint(self.roles) and all(
+            self.rule((3, 5, *plane)) == self.rule((3, 5, 1, 1)) for plane in ((2, 4), (1024, 1024))
+        ):
+            self.ranks = (2,) if "C" in self.roles else self.ranks
+        self.caps = {cap.past: cap for cap in caps(self.rule) if math.prod(cap.past) <= _MOST}
+        self._one_block_along: int | None = None
 
     def adjust(self, entries: list[Entry]) -> list[Entry]:
         """An empty batch is the host's business: a grid can't be empty."""
-        return [entry for entry in entries if entry.case.size]
+        ranks = [len(entry.case.shape) for entry in entries if entry.group == "ranks"]
+        large = [entries[0].case.but(shape=fit(shape, ranks)) for shape in (*self.caps, *_LARGE)]
+        if ranks == [2] * len(ranks):  # a plane folded into the batch makes one that nobody has
+            large = [case for case in large if case.shape[0] <= _LARGE[0][0] or _nchw(case) in self.caps]
+        known = {entry.case for entry in entries}
+        limits = [Entry("launch limits", case) for case in large if case not in known]
+        return [entry for entry in entries if entry.case.size] + limits
+
+    def launch_symptoms(self, case: Case) -> dict[str, str]:
+        try:
+            check_launch(self.name, *self.rule(case.shape))
+            cap = self.caps.get(_nchw(case))
+            if cap and not self._loops(case, cap) and (name := self._left_out(case)):
+                return {
+                    "capped": f"the launch caps grid.{'xyz'[cap.axis]} at {cap.blocks} blocks, and the "
+                    f"kernel does not loop over the rest: part of {name} is never written "
+                    f"at shape {case.shape}"
+                }
+        except (KernelError, ArithmeticError, LookupError) as error:  # the last two are the rule's own
+            return {"raises": f"{type(error).__name__}: {error}"}
+        return {}
 
     def run(self, case: Case, values: dict[str, Any]) -> list[str]:
-        grid, block, *shared = self.rule(case.shape)
+        _, block, *shared = self.rule(case.shape)
+        grid = [1 if i == self._one_block_along else n for i, n in enumerate(grid_of(self.rule, case.shape))]
         options = {"shared": shared[0]} if shared else {}
         self.kernel.launch(
             grid, block, *(values[role] for role in self.roles), backend=self.device, **options
         )
         return self.roles
+
+    def _loops(self, case: Case, cap: Cap) -> bool:
+        """Does one block do the work of three? That spares most right kernels a large run."""
+        self._one_block_along = cap.axis
+        try:
+            with suppress(KernelError):
+                return not self._left_out(case.but(shape=cap.few))
+            return False
+        finally:
+            self._one_block_along = None
+
+    def _left_out(self, case: Case) -> str | None:
+        """An output that a run on constants does not write in full."""
+        mode, dtype = MODES[case.mode], DTYPES[case.dtype]
+        arrays = [
+            np.full(case.shape, 2, dtype)
+            if name in TENSORS
+            else np.ones(case.shape[1], compute_type(dtype) if case.mixed else dtype)
+            for name in mode.inputs
+        ]
+        results = self.function(case)(*arrays, **({mode.keyword: 0.5} if mode.keyword else {}))
+        if results is None:
+            return "running_mean" if (arrays[1] == 1).any() else None
+        written = zip(mode.outputs, results, strict=True)
+        return next((name for name, a in written if a is not None and traits.is_poison(a).any()), None)
+
+
+def _nchw(case: Case) -> tuple[int, ...]:
+    return tuple(sizes_of(case.shape)[name] for name in "NCHW")
 
 
 def _roles(kernel: Any, parameters: Sequence[Any], mode: str) -> list[str]:

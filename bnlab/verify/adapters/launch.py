@@ -1,9 +1,12 @@
 """A kernel's launch rule: a Python function of the sizes, or the text between CUDA's chevrons."""
 
 import ast
+import bisect
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from bnlab.errors import InputError
@@ -13,6 +16,7 @@ from bnlab.verify.names import canonical
 Rule = Callable[[tuple[int, ...]], tuple[Any, ...]]  # shape -> (grid, block[, shared bytes])
 
 _SIZES = tuple(sizes_of((1, 1)))
+_LONGEST = 1 << 27  # past 65535 blocks of 1024 threads
 _EXAMPLE = 'launch="<<<cdiv(total, 256), 256>>>" or launch=lambda N, C, inner: (C, 256)'
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -43,6 +47,46 @@ def launch_rule(launch: Any) -> Rule:
             f"The launch rule gives {example!r}, not (grid, block) or (grid, block, shared bytes)."
         )
     return rule
+
+
+def grid_of(rule: Rule, shape: tuple[int, ...]) -> list[int]:
+    grid = rule(shape)[0]
+    return [*(grid if isinstance(grid, tuple | list) else [grid]), 1, 1][:3]
+
+
+@dataclass(frozen=True)
+class Cap:
+    """A grid's axis grows with x up to `blocks`. `past` is a shape that needs more, and `few` needs three."""
+
+    axis: int
+    blocks: int
+    past: tuple[int, ...]
+    few: tuple[int, ...]
+
+
+def caps(rule: Rule) -> Iterator[Cap]:
+    """Each axis of the grid that stops growing, as with `min(cdiv(total, 256), 65535)`."""
+    for axis in range(3):
+        for along in range(4):
+            with suppress(ArithmeticError):  # a rule that fails at some sizes is the suite's to report
+                if cap := _cap(rule, axis, along):
+                    yield cap
+                    break
+
+
+def _cap(rule: Rule, axis: int, along: int) -> Cap | None:
+    def shape(size: int) -> tuple[int, ...]:
+        return tuple(size if i == along else least for i, least in enumerate((2, 1, 1, 1)))
+
+    def blocks(size: int) -> int:
+        return grid_of(rule, shape(size))[axis]
+
+    most = blocks(_LONGEST)
+    if most != blocks(2 * _LONGEST) or most <= blocks(2):
+        return None
+    first, before = (bisect.bisect_left(range(_LONGEST), k, 1, key=blocks) for k in (most, most - 1))
+    step = max(first - before, 1)
+    return Cap(axis, most, shape(first + step + 1), shape(3 * step))
 
 
 def _size(name: str) -> str:

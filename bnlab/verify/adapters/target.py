@@ -14,7 +14,7 @@ from bnlab.verify.cases import Case
 from bnlab.verify.difference import Array
 from bnlab.verify.layouts import LAYOUTS
 from bnlab.verify.modes import MODES, TENSORS, one_of
-from bnlab.verify.suite import BUDGET, Entry
+from bnlab.verify.suite import BUDGET, RANKS, Entry
 
 ARRAYS = {
     "numpy": "NumPy arrays",
@@ -42,6 +42,7 @@ class Target:
     mixed = True
     budget = BUDGET
     convention: str | None = None
+    ranks: tuple[int, ...] | None = RANKS  # None: found by trying
 
     def function(self, case: Case) -> Callable[..., Any]:
         """Something with the signature of the case's mode."""
@@ -50,12 +51,17 @@ class Target:
     def adjust(self, entries: list[Entry]) -> list[Entry]:
         return entries
 
+    def launch_symptoms(self, case: Case) -> dict[str, str]:
+        """What is wrong with the case's launch, whatever the values. The case may be far too large to run."""
+        return {}
+
     def close(self) -> None:
         pass
 
 
 class FunctionTarget(Target):
     kind = "a function"
+    ranks = None
 
     def __init__(self, fn: Callable[..., Any], mode: str, arrays: str) -> None:
         self.fn, self.arrays = fn, one_of(arrays, ARRAYS, "kind of array")

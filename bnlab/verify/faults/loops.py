@@ -1,5 +1,6 @@
 """Known mistakes in loops and reductions, which show only at some sizes."""
 
+import itertools
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -15,10 +16,11 @@ LIMITS = (*WIDTHS[4:], 2048, 4096, 32768, 65535, 65536, 131070, 880801)
 
 
 @cache
-def sized(mode: str) -> tuple[Fault, ...]:
-    """Mistakes in loops and indices, which show only at some sizes."""
+def sized(mode: str, tiles: tuple[int, ...] = ()) -> tuple[Fault, ...]:
+    """Mistakes in loops and indices, which show only at some sizes. `tiles` are more widths to try."""
+    widths = tuple(dict.fromkeys((*tiles, *WIDTHS)))
     found = []
-    for k in (*WIDTHS, 2048, 4096, 65536):
+    for k in (*widths, 2048, 4096, 65536):
         found.append(
             fault(
                 f"the channel index wraps at {k}: channel c uses the parameters of c % {k}",
@@ -30,11 +32,11 @@ def sized(mode: str) -> tuple[Fault, ...]:
         text = f"each group of {k} channels uses the parameters of its first: they are not loaded per lane"
         found.append(fault(text, "channel", lambda v, f, k=k: f.flat() // f.inner % f.C // k * k))
     if mode == "train":
-        found += _uncombined_sums()
-    return tuple(found) if mode == "inference" else (*_short_sums(), *found)
+        found += _uncombined_sums(widths)
+    return tuple(found) if mode == "inference" else (*_short_sums(widths), *found)
 
 
-def _short_sums() -> Iterator[Fault]:
+def _short_sums(widths: tuple[int, ...]) -> Iterator[Fault]:
     def only(text: str, keep: Any) -> Iterator[Fault]:
         def weights(v: Any, f: Formula) -> Any:
             return keep(f.position(), f)
@@ -53,11 +55,11 @@ def _short_sums() -> Iterator[Fault]:
     yield from only(
         "drop the tail when the count is not a power of two", lambda p, f: p < 1 << f.n.bit_length() - 1
     )
-    for k in reversed(LIMITS):
+    for k in (*reversed(LIMITS), *(k for k in widths if k not in WIDTHS + LIMITS)):
         yield from only(f"cover only the first {k} values of each channel", lambda p, f, k=k: p < k)
         yield from only(f"cover only the first {k} samples", lambda p, f, k=k: p < k * f.inner)
         yield from only(f"cover only the first {k} values of each plane", lambda p, f, k=k: p % f.inner < k)
-    for k in WIDTHS:
+    for k in widths:
         yield from only(
             f"drop the tail: the last (N*H*W) % {k} values of each channel",
             lambda p, f, k=k: p < f.n - f.n % k,
@@ -74,11 +76,7 @@ def _short_sums() -> Iterator[Fault]:
             "count",
             lambda v, f, k=k: -(-v // k) * k,
         )
-        yield fault(
-            f"chunks of {k} values are averaged with equal weight, though the last is shorter",
-            "weights",
-            lambda v, f, k=k: f.n / -(-f.n // k) / np.minimum(k, f.n - f.position() // k * k),
-        )
+        yield from _unequal_chunks(k)
     for k in (32, 64, 128, 256, 512, 1024):
         yield from only(
             f"keep only the first warp's share of a block of {k} threads", lambda p, f, k=k: p % k < 32
@@ -87,20 +85,48 @@ def _short_sums() -> Iterator[Fault]:
             f"keep only half of each {k} values: a reduction step is missing",
             lambda p, f, k=k: p % k < k // 2,
         )
-    for k in WIDTHS:
+    for k in widths:
         yield fault(
             f"zeros that pad the count to a multiple of {k} enter the variance",
             "var",
             lambda v, f, k=k: v + f["mean"] ** 2 * (-f.n % k) / f.n,
         )
-        yield fault(
-            f"the variances of chunks of {k} values are merged without the spread between their means",
-            "var centre",
-            lambda v, f, k=k: _chunk_means(f["x"], f, k),
+        for unit, size in (("values", lambda f, k=k: k), ("samples", lambda f, k=k: k * f.inner)):
+            yield fault(
+                f"the variances of chunks of {k} {unit} are merged without the spread between their means",
+                "var centre",
+                lambda v, f, size=size: _chunk_means(f["x"], f, size(f)),
+            )
+
+
+def _unequal_chunks(k: int) -> Iterator[Fault]:
+    """A mean of means."""
+
+    def weight(index: Any, size: int) -> Any:
+        return size / -(-size // k) / np.minimum(k, size - index // k * k)
+
+    units: dict[str, Any] = {
+        "values": lambda v, f: weight(f.position(), f.n),
+        "samples": lambda v, f: weight(f.position() // f.inner, f.N),
+        "values of a plane": lambda v, f: weight(f.position() % f.inner, f.inner),
+    }
+    sums = {
+        "weights": "",
+        "mean weights": "in the mean, ",
+        "var weights": "in the sums of squares or products, ",
+    }
+    for (unit, weights), (tap, where) in itertools.product(units.items(), sums.items()):
+        text = f"{where}chunks of {k} {unit} are averaged with equal weight, though the last is shorter"
+        yield fault(text, tap, weights)
+    for unit, size in (("values", lambda f: k), ("samples", lambda f: k * f.inner)):
+        yield Fault(
+            f"the means and variances of chunks of {k} {unit} are simply averaged: that loses the spread "
+            "between their means, and gives a shorter last chunk equal weight",
+            {"weights": units[unit], "var centre": lambda v, f, size=size: _chunk_means(f["x"], f, size(f))},
         )
 
 
-def _uncombined_sums() -> Iterator[Fault]:
+def _uncombined_sums(widths: tuple[int, ...]) -> Iterator[Fault]:
     """Each part of the work goes on with its own share of the sums, and the first part's is returned."""
 
     def share(a: Any, f: Formula, block: int, width: int) -> Any:
@@ -120,7 +146,7 @@ def _uncombined_sums() -> Iterator[Fault]:
     for block, width in (*((k, 32) for k in WIDTHS[5:]), (32, 16), (32, 8)):
         why = "the warps of a block are never combined" if width == 32 else "a shuffle step is missing"
         yield apart(f"each group of {width} threads keeps its own partial sums: {why}", share, block, width)
-    for k in WIDTHS:
+    for k in widths:
         text = f"each chunk of {k} samples has its own statistics: the chunks are never combined"
         yield apart(text, lambda a, f, k: _chunk_means(a, f, k * f.inner), k)
 

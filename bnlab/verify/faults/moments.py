@@ -43,9 +43,7 @@ def wrong_axes() -> Iterator[Fault]:
 
 
 def statistics() -> Iterator[Fault]:
-    yield fault(
-        "the variance divides by n - 1 (unbiased), not n", "var count", lambda v, f: np.float64(f.n - 1)
-    )
+    yield fault("the variance divides by n - 1 (unbiased), not n", "var count", lambda v, f: f["count"] - 1)
     yield fault("the variance divides by n (biased), not n - 1", "var count", lambda v, f: f.n)
     yield fault("the variance divides by n + 1", "var count", lambda v, f: f.n + 1)
     yield fault(

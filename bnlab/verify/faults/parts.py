@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.dtypes import DType
+from bnlab.dtypes import FLOAT32, FLOAT64, DType
 from bnlab.verify.formula import Change, Fault, Formula
 
 
@@ -14,7 +14,13 @@ def fault(text: str, taps: str, change: Change) -> Fault:
 
 
 def rounded(dtype: DType) -> Change:
-    return lambda v, f: np.asarray(v).astype(dtype).astype(np.float64)
+    """To round to float32 is a fault only for a float64 x."""
+
+    def change(v: Any, f: Formula) -> Any:
+        harmless = dtype == FLOAT32 and f.inputs["x"].dtype != FLOAT64
+        return v if harmless else np.asarray(v).astype(dtype).astype(np.float64)
+
+    return change
 
 
 def swap(a: str, b: str) -> Fault:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from bnlab.verify.faults.parts import fault, rounded, swap
+from bnlab.verify.faults.parts import fault, rounded, swap, zero
 from bnlab.verify.formula import Change, Fault
 
+LIKELY = 2
+_GUARDED = ("var", "std", "inv_std", "scale", "x", "dy", "mean", "centred", "x_hat", "y", "dx", "new_var")
 _FORWARD = "eps scale bias mean var y x std inv_std centred x_hat scaled"
 _BACKWARD = "dx dscale dbias scale mean inv_std dy x x_hat factor"
 _FINAL = ("final mean", "final mean, final var")
@@ -119,7 +121,7 @@ def number(value: float) -> str:
     short = f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
     return (
         short
-        if 0 < abs(value) < 1e-5
+        if 0 < abs(value) < 1e-5 or abs(value) >= 1e6
         else f"{short} ({value:.10f}".rstrip("0") + ")"
         if 0 < abs(value) < 0.01
         else f"{value:.7g}"
@@ -139,6 +141,8 @@ def slips(mode: str) -> tuple[Fault, ...]:
         found += [fault(f"{words(step)} {text}", step, change) for text, change in _clamps(step)]
     if "y" in steps:
         found += _shortcuts()
+        text = "the root is taken of var and of eps apart: sqrt(var) + sqrt(eps)"
+        found.append(fault(text, "std", lambda v, f: np.sqrt(f["var"]) + np.sqrt(f["eps"])))
     return tuple(found)
 
 
@@ -174,6 +178,10 @@ def _mix_ups(step: str, steps: list[str]) -> Iterator[tuple[str, Change]]:
         )
     if step == "var" and "count" in steps:
         yield "is E[x^2] + E[x]^2: the sign is wrong", lambda v, f: v + 2 * f["mean"] ** 2
+        yield (
+            "is sum(x^2) / (n - 1) - mean^2: only the first term divides by n - 1",
+            lambda v, f: f.batch_mean(f["x"] ** 2) * f.n / (f.n - 1) - f["mean"] ** 2,
+        )
     for name, get in {**_SIZES, **others}.items():
         yield f"is wrongly multiplied by {name}", lambda v, f, get=get: v * get(f)
         yield f"is wrongly divided by {name}", lambda v, f, get=get: v / get(f)
@@ -195,28 +203,75 @@ def _clamps(step: str) -> Iterator[tuple[str, Change]]:
             yield f"is clipped to a magnitude of {high}", lambda v, f, high=high: np.clip(v, -high, high)
 
 
+@cache
+def flushes(mode: str) -> tuple[Fault, ...]:
+    """Thresholds that are felt only at tiny magnitudes."""
+    return tuple(
+        fault(
+            f"{words(step)} is taken as zero below about 1e-{k}",
+            step,
+            lambda v, f, k=k: v * (np.abs(v) > 0.999999 * 10.0**-k),
+        )
+        for step in _GUARDED
+        if step in _STEPS[mode]
+        for k in range(3, 31)
+    )
+
+
 @dataclass(frozen=True)
 class Family:
-    """Faults that differ in one constant, which is fitted from `start`."""
+    """Faults that differ in one constant, which is fitted from `start`.
+
+    That may be a function of the magnitudes of the step's right values. The constant then stays positive.
+    """
 
     text: str
     step: str
     apply: Callable[[Any, float], Any]
-    start: float
+    start: float | Callable[[Any], float]
+    ignores: str | None = None  # an argument that the constant stands in for
 
     def at(self, constant: float) -> Fault:
         text = self.text.format(step=words(self.step), k=number(constant))
-        return fault(text, self.step, lambda v, f: self.apply(v, constant))
+        changes: dict[str, Change] = {self.ignores: zero} if self.ignores else {}
+        return Fault(text, changes | {self.step: lambda v, f: self.apply(v, constant)}, fitted=True)
+
+
+@cache
+def guards(mode: str) -> tuple[Family, ...]:
+    """Limits that are felt only at extreme magnitudes."""
+    found = []
+    for step in (step for step in _GUARDED if step in _STEPS[mode]):
+        found += [
+            Family(
+                "{step} is clipped to a magnitude of {k}",
+                step,
+                lambda v, k: np.clip(v, -k, k),
+                lambda a: a.max() / 2,
+            ),
+            Family(
+                "{step} is clamped to a magnitude of at least {k}",
+                step,
+                lambda v, k: np.copysign(np.maximum(np.abs(v), k), v),
+                lambda a: 2 * a.min(),
+            ),
+            Family("{step} has a constant added, {k}", step, lambda v, k: v + k, np.min),
+        ]
+    return tuple(found)
 
 
 @cache
 def families(mode: str) -> tuple[Family, ...]:
+    """The first `LIKELY` are the likeliest."""
     steps = _STEPS[mode]
     found = [
         Family("{step} is {k}, whatever value is passed", step, lambda v, k: np.float64(k), start)
         for step, start in (("eps", 1e-5), ("momentum", 0.5))
         if step in steps
     ]
+    if "eps" in steps:
+        text = "eps is outside the square root, and is {k} whatever value is passed"
+        found.append(Family(text, "std", lambda v, k: v + k, 1e-5, ignores="eps"))
     if "dx" in steps:
         found.append(
             Family(
@@ -234,5 +289,9 @@ def families(mode: str) -> tuple[Family, ...]:
         found.append(
             Family("a leaky ReLU of slope {k} is applied", "y", lambda v, k: np.where(v < 0, v * k, v), 1)
         )
-        found.append(Family("a constant eps of {k} is outside the square root", "std", lambda v, k: v + k, 0))
+        found.append(
+            Family(
+                "a constant of {k} is added outside the square root, beside eps", "std", lambda v, k: v + k, 0
+            )
+        )
     return tuple(found)
