@@ -41,6 +41,8 @@ def formula(
         match = search(seeds, evidence, good, pairs=several, tiles=tiles, refuted=refuted)
         if match is None or match.explained < 0.8 * len(failures):
             return None
+        if next(iter(failures)).data == "plain" and not evidence[0].explained_by(match.faults):
+            return None
         if match.contradicted:
             conditional = match
             return None

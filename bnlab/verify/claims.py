@@ -107,6 +107,10 @@ class WrongFormula:
         ]
         alike = [case for case in seen if case.shape == self.example.shape]
         ordinary = [c for c in alike if c.data in ("plain", "exact") and c.eps == Case.eps]
+        # A formula that fits only lucky shapes, such as those with an axis of 1, misses most others.
+        shapes = [c for c, e in seen.items() if c not in alike and e.wrong and c.data in ("plain", "exact")]
+        if sum(not fits[case] for case in shapes) > max(len(shapes) / 2, 2):
+            self.against += [case for case in shapes if not fits[case]]
         stands = not self.against
         for fault in self.faults:
             others = tuple(other for other in self.faults if other is not fault)

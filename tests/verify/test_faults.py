@@ -3,6 +3,7 @@ import re
 import pytest
 
 import bnlab
+from bnlab.verify.diagnosis import Diagnosis
 from bnlab.verify.starters import starter
 from tests.verify import planted, planted_again, planted_together
 from tests.verify.planted_cuda import CUDA_FAULTS
@@ -14,12 +15,13 @@ EMULATOR_ONLY = ("no_bounds_check", "missing_barrier", "adds_to_its_output")
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_python_fault_is_named_and_its_snippet_reproduces_it(name):
+def test_a_python_fault_is_named_and_its_snippet_reproduces_it(name, monkeypatch):
     fault = FAULTS[name]
     report = bnlab.check(fault.fn, mode=fault.mode, progress=False, **fault.options)
     assert not report.ok
     assert re.search(fault.cause, " | ".join(report.causes)), report.causes
     if name not in STATEFUL:
+        monkeypatch.setattr(Diagnosis, "findings", lambda self: [])  # the verdict is enough, and much quicker
         with pytest.raises(AssertionError):
             exec(report.snippet, {"fn": fault.fn})
 
