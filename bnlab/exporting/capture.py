@@ -150,8 +150,17 @@ def _batch_norm(
     return torch.batch_norm(x, weight, bias, mean, var, False, momentum, eps, False)
 
 
+def _adaptive_max_pool(x: Tensor, size: Any, return_indices: bool = False) -> Any:
+    """Windows that tile the input are a plain MaxPool. PyTorch 2.8 doesn't translate them."""
+    pairs = list(zip(x.shape[-2:], size if isinstance(size, Sequence) else (size, size), strict=True))
+    if return_indices or not all(isinstance(n, int) and m and n % m == 0 for n, m in pairs):
+        return torch.nn.functional.adaptive_max_pool2d(x, size, return_indices)
+    return torch.nn.functional.max_pool2d(x, [n // m for n, m in pairs])
+
+
 _REWRITES: dict[Any, Callable[..., Tensor]] = {
     torch.nn.functional.batch_norm: _batch_norm,
+    torch.nn.functional.adaptive_max_pool2d: _adaptive_max_pool,
     # The trace would take .data for a constant, and miss a write to it.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: Tensor.copy_,  # type: ignore[attr-defined]

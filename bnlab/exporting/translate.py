@@ -19,6 +19,13 @@ _WRAPPER = "module"  # the attribute of example.Flat that holds the user's modul
 def translate(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
     try:
         made = torch.onnx.export(program, dynamo=True, optimize=False, opset_version=opset, verbose=False)
+        assert made is not None
+        model = made.model
+        # Weights stay as they are, under their names.
+        weights = {model.graph.initializers.get(name) for name in program.state_dict} - {None}
+        optimizer.fold_constants(
+            model, onnx_shape_inference=True, should_fold=lambda node: weights.isdisjoint(node.inputs)
+        )
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -27,13 +34,6 @@ def translate(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
             f"PyTorch can't translate this module to ONNX: {first_line(cause)[:300]}\n"
             "Replace the operation that it names."
         ) from error
-    assert made is not None
-    model = made.model
-    weights = {model.graph.initializers.get(name) for name in program.state_dict} - {None}
-    # Weights stay as they are, under their names.
-    optimizer.fold_constants(
-        model, onnx_shape_inference=True, should_fold=lambda node: weights.isdisjoint(node.inputs)
-    )
     for node in model.graph.all_nodes():
         if node.op_type == "Reshape":
             _fix_shape(node)

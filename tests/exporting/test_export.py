@@ -168,7 +168,9 @@ class Cnn(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = trained(nn.Conv2d(3, 6, 3, padding=1, bias=False), nn.BatchNorm2d(6), nn.Hardswish())
-        self.rest = trained(nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1), nn.Mish())
+        self.rest = trained(
+            nn.AdaptiveMaxPool2d(3), nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1), nn.Mish()
+        )
         self.head = trained(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(6), nn.Linear(6, 2))
 
     def forward(self, x):
