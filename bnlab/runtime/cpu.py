@@ -85,7 +85,7 @@ def _product() -> Any:
             for pointer, count in ((a, m * k), (b, k * n), (out, m * n))
         )
         with np.errstate(all="ignore"):
-            multiply(np.matmul, a, b, out, m, k, n, *transposed)
+            multiply(a, b, out, m, k, n, *transposed)
         return 0
 
     def remember(_: Any, error: BaseException, __: Any) -> None:

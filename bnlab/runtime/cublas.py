@@ -10,6 +10,7 @@ from bnlab.dtypes import FLOAT32, DType
 from bnlab.errors import BackendError, KernelError
 from bnlab.optional import require
 from bnlab.runtime import devices
+from bnlab.runtime.products import RUN
 
 _lock = threading.Lock()  # a handle has one stream at a time
 
@@ -45,14 +46,17 @@ def product(
     handle = _handle(device)  # now, since a capture forbids its allocations
     letter, real = ("S", ctypes.c_float) if dtype == FLOAT32 else ("D", ctypes.c_double)
     one, zero, pointer, size = ctypes.byref(real(1)), ctypes.byref(real(0)), ctypes.c_void_p, ctypes.c_int64
-    a_step, b_step = m if transpose_a else k, k if transpose_b else n
+    gemm, a_step, b_step = f"cublas{letter}gemm_v2_64", m if transpose_a else k, k if transpose_b else n
+    # The bytes from one term of a sum to the next.
+    a_term, b_term = dtype.itemsize * (m if transpose_a else 1), dtype.itemsize * (1 if transpose_b else n)
 
     def run(a: int, b: int, out: int, stream: int) -> None:
-        # cuBLAS is column-major, so it is asked for the transpose: out' = b' a'.
-        shape = int(transpose_b), int(transpose_a), size(n), size(m), size(k)
-        operands = pointer(b), size(b_step), pointer(a), size(a_step)
         with _lock:
             _call("cublasSetStream_v2", handle, pointer(stream))
-            _call(f"cublas{letter}gemm_v2_64", handle, *shape, one, *operands, zero, pointer(out), size(n))
+            for first in range(0, k, RUN):
+                # cuBLAS is column-major, so it is asked for the transpose: out' = b' a'.
+                shape = int(transpose_b), int(transpose_a), size(n), size(m), size(min(RUN, k - first))
+                factors = pointer(b + first * b_term), size(b_step), pointer(a + first * a_term), size(a_step)
+                _call(gemm, handle, *shape, one, *factors, one if first else zero, pointer(out), size(n))
 
     return run

@@ -67,7 +67,7 @@ class Emulated:
                 if module and each.name:
                     module.launch(each.name, each.grid, each.block, arguments, each.shared)
                 else:
-                    multiply(np.matmul, *arguments)
+                    multiply(*arguments)
 
         return run
 

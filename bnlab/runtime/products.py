@@ -1,21 +1,21 @@
-"""A large matrix product, by the array library's BLAS."""
+"""A large matrix product, by NumPy's BLAS."""
 
-from collections.abc import Callable
-from typing import Any
+import numpy as np
+
+RUN = 4096  # terms. A library may sum any more in one chain, which drifts
 
 
 def multiply(
-    matmul: Callable[..., Any],
-    a: Any,
-    b: Any,
-    out: Any,
-    m: int,
-    k: int,
-    n: int,
-    transpose_a: int,
-    transpose_b: int,
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, m: int, k: int, n: int, transpose_a: int, transpose_b: int
 ) -> None:
     """out = a @ b, where all three are flat and may be longer than their matrix."""
     a = a[: m * k].reshape(k, m).T if transpose_a else a[: m * k].reshape(m, k)
     b = b[: k * n].reshape(n, k).T if transpose_b else b[: k * n].reshape(k, n)
-    matmul(a, b, out=out[: m * n].reshape(m, n))
+    out = out[: m * n].reshape(m, n)
+    if k <= RUN:
+        np.matmul(a, b, out=out)
+        return
+    total = np.zeros((m, n))
+    for first in range(0, k, RUN):
+        total += np.matmul(a[:, first : first + RUN], b[first : first + RUN], out=out)
+    out[...] = total

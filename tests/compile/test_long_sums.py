@@ -65,3 +65,11 @@ def test_sigmoid_reaches_the_subnormals(backend):
     value = np.array([-100, -90, -20, 0, 20, 100], np.float32)
     y = bnlab.compile(g.model(g("Sigmoid", g.input([6]))), backend=backend)(value)
     np.testing.assert_allclose(y, [1 / (1 + math.exp(-v)) for v in value], rtol=5e-7, atol=3e-45)
+
+
+def test_a_long_product_in_blas():
+    g, k = Builder(), 2**18
+    model = bnlab.compile(g.model(g("MatMul", g.input([1, k]), g.input([k, 8]))), backend="cpu")
+    a, b = np.full((1, k), 0.7, np.float32), np.full((k, 8), 1.1, np.float32)
+    assert roundings(model(a, b), float(a[0, 0]) * float(b[0, 0]) * k) < 100
+    assert model.plan[0].choices[0].strategy == "library"
