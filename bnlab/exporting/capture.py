@@ -154,7 +154,7 @@ def _adaptive_max_pool(x: Tensor, size: Any, return_indices: bool = False) -> An
     """Windows that tile the input are a plain MaxPool. PyTorch 2.8 doesn't translate them."""
     pairs = list(zip(x.shape[-2:], size if isinstance(size, Sequence) else (size, size), strict=True))
     if return_indices or not all(isinstance(n, int) and m and n % m == 0 for n, m in pairs):
-        return torch.nn.functional.adaptive_max_pool2d(x, size, return_indices)
+        return torch.nn.functional.adaptive_max_pool2d(x, size, return_indices)  # type: ignore[call-overload]
     return torch.nn.functional.max_pool2d(x, [n // m for n, m in pairs])
 
 
