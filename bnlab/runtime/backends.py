@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from bnlab.errors import BackendError, InputError
+from bnlab.runtime import cxx
 from bnlab.runtime.interface import Backend
 from bnlab.runtime.kinds import NumPy
 
@@ -12,6 +13,7 @@ _MODULES = {"cpu": "cpu", "emulator": "emulated", "cuda": "cuda"}
 
 def resolve(name: str, on_device: bool = False) -> Backend:
     """The named back end, or for "auto" the one where the data is. It never falls back."""
+    cxx.refuse_windows()
     if name == "auto":
         name = "cuda" if on_device else "cpu"
     if name not in NAMES:
