@@ -20,7 +20,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import bnlab
-from bnlab.bench.cases import DTYPES, SHAPES, TRAFFIC, Case
+from bnlab.bench.cases import DTYPES, SHAPES, TRAFFIC, BenchCase
 from bnlab.bench.operators import Operands
 from bnlab.bench.timing import Replay
 from bnlab.codegen.batchnorm.cuda import tuning
@@ -45,7 +45,7 @@ def calls():
     found = {}
     for work, shape, dtype in itertools.product(TRAFFIC, SHAPES[1:] + MORE_SHAPES, ("float32", "bfloat16")):
         for layout in ("nchw", "nhwc")[: len(shape) // 2]:
-            case = Case(work, shape, dtype, layout)
+            case = BenchCase(work, shape, dtype, layout)
             found[case] = Operands(case, "cuda").ours(torch.Tensor.detach)
     return found
 

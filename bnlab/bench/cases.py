@@ -45,7 +45,7 @@ _MOST_ELEMENTS = 2**30
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchCase:
     """`shape` is always (N, C, ...). `layout` says where the channels lie in memory."""
 
     work: str
@@ -57,7 +57,7 @@ class Case:
         return f"{self.work} {'x'.join(map(str, self.shape))} {self.dtype} {self.layout}"
 
     @classmethod
-    def parse(cls, text: str) -> "Case":
+    def parse(cls, text: str) -> "BenchCase":
         work, shape, dtype, layout = text.split()
         return cls(work, parse_shape(shape), dtype, layout)
 
@@ -110,7 +110,7 @@ def grid(
     shapes: Sequence[Shape] = (),
     dtypes: Sequence[str] = (),
     layouts: Sequence[str] = (),
-) -> list[Case]:
+) -> list[BenchCase]:
     """The cases to time. Each axis that is given replaces that axis of the quick or the full grid."""
     on_gpu = backend == "cuda"
     own_shapes = [*shapes, *(fresh_shapes(seed, 8 if full else 3, backend) if seed is not None else ())]
@@ -122,7 +122,7 @@ def grid(
     cases = []
     for work in works:
         if work in NETWORKS:
-            cases += [Case(work, shape) for shape in NETWORKS[work] if "float32" in dtypes]
+            cases += [BenchCase(work, shape) for shape in NETWORKS[work] if "float32" in dtypes]
             continue
         chosen = own_shapes or ((resnet if full else resnet[1::2]) if work == "nn" else listed)
         for dtype, layout, shape in itertools.product(dtypes, layouts, chosen):
@@ -130,7 +130,7 @@ def grid(
                 raise InputError(
                     f"Training needs two values a channel, and {shape} has one. Use --work inference."
                 )
-            cases.append(Case(work, shape, dtype, layout if len(shape) > 2 else "nchw"))
+            cases.append(BenchCase(work, shape, dtype, layout if len(shape) > 2 else "nchw"))
     if not cases:
         raise InputError("No case is left: the networks run in float32 only.")
     return list(dict.fromkeys(cases))

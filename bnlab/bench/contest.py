@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from bnlab import peers
-from bnlab.bench.cases import Case
+from bnlab.bench.cases import BenchCase
 from bnlab.runtime.arrays import from_numpy
 
 # A partial, so that the GPU timer can swap the tensors in it for copies.
-Call = partial[Any]
+TimedCall = partial[Any]
 _CHUNK = 2**20
 
 
@@ -26,11 +26,11 @@ class Contest:
     """`entries` maps a contender to a function that sets up its call."""
 
     expected: Callable[[], Sequence[torch.Tensor]]
-    entries: dict[str, Callable[[], Call]]
+    entries: dict[str, Callable[[], TimedCall]]
     strategy: Callable[[], str | None] = lambda: None
 
 
-def random_tensor(case: Case, device: str, generator: torch.Generator) -> torch.Tensor:
+def random_tensor(case: BenchCase, device: str, generator: torch.Generator) -> torch.Tensor:
     """Standard normal values in the case's dtype and layout."""
     n, channels, *inner = case.shape
     last = case.layout == "nhwc"
@@ -45,7 +45,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def engine(name: str, model: Any, feeds: dict[str, np.ndarray]) -> Call:
+def engine(name: str, model: Any, feeds: dict[str, np.ndarray]) -> TimedCall:
     return partial(peers.session(name, model, threads=torch.get_num_threads()), feeds)
 
 

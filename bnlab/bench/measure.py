@@ -9,21 +9,21 @@ import torch
 
 from bnlab import torch_private
 from bnlab.bench import networks, operators, timing
-from bnlab.bench.cases import NETWORKS, TRAFFIC, Case, library_of
-from bnlab.bench.contest import Call, Contest, UnsupportedError, tensors, worst_error
+from bnlab.bench.cases import NETWORKS, TRAFFIC, BenchCase, library_of
+from bnlab.bench.contest import Contest, TimedCall, UnsupportedError, tensors, worst_error
 
 # On top of rounding to the dtype. Peers get more room, since leaving one out would flatter bnlab.
 _OUR_SLACK, _PEER_SLACK = 1e-5, 1e-2
 _TICKS = 0.03  # seconds by which the kernel's count of CPU time may be off
 
 
-def _contest(case: Case, device: str) -> Contest:
+def _contest(case: BenchCase, device: str) -> Contest:
     if case.work in TRAFFIC:
         return operators.contest(case, device)
     return (networks.network if case.work in NETWORKS else networks.layer)(case, device)
 
 
-def warm(case: Case, device: str, peers: Collection[str]) -> None:
+def warm(case: BenchCase, device: str, peers: Collection[str]) -> None:
     """Fill the compile caches on disk, so that the timing process only has to load from them."""
     entries = _contest(case, device).entries
     for name in {"bnlab", "torch.compile"} & {"bnlab", *peers} & set(entries):
@@ -34,7 +34,7 @@ def warm(case: Case, device: str, peers: Collection[str]) -> None:
 
 
 def measure(
-    case: Case, device: str, peers: Collection[str], rounds: int, starting: Callable[[str], None]
+    case: BenchCase, device: str, peers: Collection[str], rounds: int, starting: Callable[[str], None]
 ) -> dict[str, Any]:
     """The row of the record. `starting(name)` is told who runs next, so that a crash can be blamed."""
     contest = _contest(case, device)
@@ -85,12 +85,12 @@ def measure(
     return {"strategy": strategy, "busy_cores": round(max(busy, 0), 2), "results": results}
 
 
-def _replay(call: Call, case: Case, traffic: int, elements: int | None = None) -> timing.Replay:
+def _replay(call: TimedCall, case: BenchCase, traffic: int, elements: int | None = None) -> timing.Replay:
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     return timing.Replay(call, elements or math.prod(case.shape), traffic * case.bytes, l2_bytes)
 
 
-def _checked(name: str, case: Case, result: Any, expected: Sequence[torch.Tensor]) -> float:
+def _checked(name: str, case: BenchCase, result: Any, expected: Sequence[torch.Tensor]) -> float:
     error = worst_error(tensors(result), expected)
     limit = torch.finfo(getattr(torch, case.dtype)).eps
     limit = limit + _OUR_SLACK if library_of(name) == "bnlab" else 2 * limit + _PEER_SLACK
@@ -99,7 +99,7 @@ def _checked(name: str, case: Case, result: Any, expected: Sequence[torch.Tensor
     return float(f"{error:.2g}")
 
 
-def _dispatched(call: Call) -> str:
+def _dispatched(call: TimedCall) -> str:
     """The operators under F.batch_norm that did the work: cuDNN's, or PyTorch's own."""
     names = torch_private.operators_run_by(call)
     return ", ".join(dict.fromkeys(name for name in names if "batch_norm" in name))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import bnlab
-from bnlab.bench.cases import Case
-from bnlab.bench.contest import Call, Contest, compiled, engine, random_tensor
+from bnlab.bench.cases import BenchCase
+from bnlab.bench.contest import Contest, TimedCall, compiled, engine, random_tensor
 from bnlab.zoo.models import marabou_linear_bn_linear
 
 
@@ -38,7 +38,7 @@ def _exported(work: str, width: int) -> tuple[nn.Module, Any]:
         return module, onnx.load(bnlab.export(module, torch.ones(2, width), Path(folder, "model.onnx")))
 
 
-def network(case: Case, device: str) -> Contest:
+def network(case: BenchCase, device: str) -> Contest:
     original, proto = _exported(case.work, case.shape[1])
     module = copy.deepcopy(original).to(device)
     x = random_tensor(case, device, torch.Generator(device).manual_seed(0))
@@ -60,12 +60,12 @@ def _step(module: nn.Module, x: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
     return y.detach(), *torch.autograd.grad(y, (x, module.weight, module.bias), dy)  # type: ignore[arg-type]
 
 
-def layer(case: Case, device: str) -> Contest:
+def layer(case: BenchCase, device: str) -> Contest:
     generator = torch.Generator(device).manual_seed(0)
     x = random_tensor(case, device, generator).add_(1)
     dy = random_tensor(case, device, generator).add_(x, alpha=0.5)
 
-    def step(library: Any, wide: bool = False) -> Call:
+    def step(library: Any, wide: bool = False) -> TimedCall:
         module = getattr(library, f"BatchNorm{max(1, x.ndim - 2)}d")(case.shape[1]).to(device)
         module, data, gradient = (module.double(), x.double(), dy.double()) if wide else (module, x, dy)
         return partial(_step, module, data.detach().requires_grad_(), gradient)
@@ -99,7 +99,7 @@ class _CopyLayer(nn.BatchNorm1d):
         return super(torch.autograd.Function, _Copy).apply(input, self.weight, self.bias, self.results)
 
 
-def copying_layer(case: Case) -> Call:
+def copying_layer(case: BenchCase) -> TimedCall:
     """The floor under any layer written in Python: autograd, and the memory traffic."""
     x, dy = (random_tensor(case, "cpu", torch.Generator().manual_seed(0)) for _ in range(2))
     module = _CopyLayer(case.shape[1])

@@ -10,8 +10,8 @@ from torch.nn.functional import batch_norm
 
 import bnlab
 from bnlab import functional
-from bnlab.bench.cases import Case
-from bnlab.bench.contest import Call, Contest, UnsupportedError, compiled, engine, random_tensor
+from bnlab.bench.cases import BenchCase
+from bnlab.bench.contest import Contest, TimedCall, UnsupportedError, compiled, engine, random_tensor
 from bnlab.runtime.arrays import describe, to_numpy
 
 EPS = 1e-5
@@ -56,7 +56,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 class Operands:
     """One case's tensors, and each library's way of being called on them."""
 
-    def __init__(self, case: Case, device: str) -> None:
+    def __init__(self, case: BenchCase, device: str) -> None:
         self.case, self.pass_name = case, case.work.removeprefix("fused_")
         self.fused = case.work != self.pass_name
         generator = torch.Generator(device).manual_seed(0)
@@ -90,7 +90,7 @@ class Operands:
         two_passes = self.case.work in ("train", "backward")  # `explain` knows only the unfused works
         return functional.explain(self.pass_name, self.x).name if two_passes else None
 
-    def ours(self, convert: Callable[[Tensor], Any], out: bool = False) -> Call:
+    def ours(self, convert: Callable[[Tensor], Any], out: bool = False) -> TimedCall:
         arguments = [convert(a) for a in self.arguments(torch.float64)]
         options: dict[str, Any] = {"out": convert(torch.empty_like(self.x))} if out else {}
         if self.case.work == "fused_train":
@@ -100,7 +100,7 @@ class Operands:
         name = "batch_norm" if self.pass_name == "inference" else f"batch_norm_{self.pass_name}"
         return partial(getattr(bnlab, name), *arguments, **options)
 
-    def eager(self) -> Call:
+    def eager(self) -> TimedCall:
         if self.pass_name == "inference":
             return partial(batch_norm, self.x, self.mean, self.var, self.scale, self.bias)
         if self.pass_name == "train":
@@ -117,10 +117,10 @@ class Operands:
         function = _after_relu(backward) if self.fused else backward
         return partial(function, self.dy, self.x, self.scale, mean, inv_std, *self.extra)
 
-    def inductor(self) -> Call:
+    def inductor(self) -> TimedCall:
         return partial(compiled(FORMULAS[self.case.work]), *self.arguments())
 
-    def onnx(self, name: str) -> Call:
+    def onnx(self, name: str) -> TimedCall:
         from onnx.helper import make_node
 
         from bnlab import peers
@@ -157,7 +157,7 @@ class Operands:
         order = (0, rank - 1, *range(1, rank - 1))
         return partial(lambda: run()[0].transpose(order)) if last else run
 
-    def cudnn(self, mode: str) -> Call:
+    def cudnn(self, mode: str) -> TimedCall:
         from bnlab.peers import cudnn, cudnn_api
 
         if self.fused or (self.pass_name == "inference" and mode != "spatial"):
@@ -193,10 +193,10 @@ class Operands:
         return partial(train if self.pass_name == "train" else inference, *self.arguments())
 
 
-def contest(case: Case, device: str) -> Contest:
+def contest(case: BenchCase, device: str) -> Contest:
     on = Operands(case, device)
     usual: Callable[[Tensor], Any] = to_numpy if device == "cpu" else Tensor.detach
-    entries: dict[str, Callable[[], Call]] = {
+    entries: dict[str, Callable[[], TimedCall]] = {
         "bnlab": partial(on.ours, usual),
         "bnlab-out": partial(on.ours, usual, out=True),
         "torch": on.eager,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bnlab.bench import targets
-from bnlab.bench.cases import PEERS, TRAFFIC, Case, library_of
+from bnlab.bench.cases import PEERS, TRAFFIC, BenchCase, library_of
 from bnlab.bench.record import Record, failures, is_right
 from bnlab.show import Document, Heading, Report, Table, Text, jsonable
 
@@ -51,7 +51,7 @@ class Bench(Report):
         record, clock = self.record, self._clock
         times: dict[str, dict[str, dict[str, tuple[float, float | None]]]] = {}
         for text, row in record["rows"].items():
-            case = Case.parse(text)
+            case = BenchCase.parse(text)
             for name in row["results"]:
                 time = targets.seconds(record, case, name, clock if case.work in TRAFFIC else "call")
                 if time and name != "bnlab-torch" and library_of(name) != "copy":
@@ -91,7 +91,7 @@ class Bench(Report):
         ours = ["bnlab"] if on_gpu else list(_THROUGH)
         lines = []
         for text, row in record["rows"].items():
-            case = Case.parse(text)
+            case = BenchCase.parse(text)
             clock = self._clock if case.work in TRAFFIC else "call"
             times = [targets.seconds(record, case, name, clock) for name in ours]
             rivals = [(targets.fastest(record, case, [name], clock) or [None])[0] for name in asked]

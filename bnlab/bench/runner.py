@@ -13,7 +13,7 @@ from typing import Any
 from bnlab import peers
 from bnlab.bench import record as records
 from bnlab.bench import startup
-from bnlab.bench.cases import PEERS, Case, library_of
+from bnlab.bench.cases import PEERS, BenchCase, library_of
 from bnlab.bench.process import Worker
 from bnlab.errors import BackendError
 from bnlab.runtime import backends
@@ -40,7 +40,7 @@ def _machine(worker: Worker) -> dict[str, Any]:
     raise BackendError(f"The benchmark could not start: {worker.last_words()}")
 
 
-def run(cases: Sequence[Case], settings: Settings, path: Path, resume: bool = False) -> records.Record:
+def run(cases: Sequence[BenchCase], settings: Settings, path: Path, resume: bool = False) -> records.Record:
     """Time `cases` into the JSON file at `path`. With `resume`, keep the cases that it already holds."""
     start = time.monotonic()
     deadline = start + settings.time_limit
@@ -144,7 +144,7 @@ def _shares(pending: list[str], settings: Settings, rivals: list[str]) -> list[l
     jobs = settings.jobs or min(usable_cores(), memory // _BYTES_A_WORKER, 16)
     groups: dict[tuple[str, ...], list[str]] = {}
     for text in pending:
-        case = Case.parse(text)
+        case = BenchCase.parse(text)
         groups.setdefault((case.work, case.dtype, case.layout), []).append(text)
     jobs = min(jobs, len(groups), len(pending) // 4)
     if jobs < 2 or (settings.backend == "cpu" and "torch.compile" not in rivals):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from bnlab.bench.cases import PEERS, SHAPES, TRAFFIC, Case, library_of
+from bnlab.bench.cases import PEERS, SHAPES, TRAFFIC, BenchCase, library_of
 from bnlab.bench.record import Record
 
-Ratio = Callable[[Case, str], float | None]  # of a case and one of bnlab's contenders; more is better
+Ratio = Callable[[BenchCase, str], float | None]  # of a case and one of bnlab's contenders; more is better
 _FUSED = ("fused_train", "fused_backward")
 
 
@@ -25,18 +25,20 @@ class Score:
     met: bool | None = None
 
 
-def seconds(record: Record, case: Case, contender: str, clock: str) -> float | None:
+def seconds(record: Record, case: BenchCase, contender: str, clock: str) -> float | None:
     result = record["rows"].get(str(case), {}).get("results", {}).get(contender, {})
     return result[clock]["median"] if clock in result else None
 
 
-def fastest(record: Record, case: Case, libraries: Sequence[str], clock: str) -> tuple[float, str] | None:
+def fastest(
+    record: Record, case: BenchCase, libraries: Sequence[str], clock: str
+) -> tuple[float, str] | None:
     names = [name for name in record["rows"][str(case)]["results"] if library_of(name) in libraries]
     return min(((time, name) for name in names if (time := seconds(record, case, name, clock))), default=None)
 
 
 def share_of_copy(
-    record: Record, case: Case, time: float | None, strategy: str | None = None
+    record: Record, case: BenchCase, time: float | None, strategy: str | None = None
 ) -> float | None:
     """Bytes moved a second over the copy bandwidth. The "split" strategy reads its inputs twice."""
     if not time or case.work not in TRAFFIC or "copy_bandwidth" not in record:
@@ -47,27 +49,27 @@ def share_of_copy(
 class _Scorer:
     def __init__(self, record: Record) -> None:
         self.record = record
-        self.cases = [Case.parse(text) for text in record["rows"]]
+        self.cases = [BenchCase.parse(text) for text in record["rows"]]
 
     def speedup(self, libraries: Sequence[str], clock: str, plus: str | None = None) -> Ratio:
         """Over the fastest of `libraries`. With `plus`, each one's time for that work is added."""
 
-        def total(case: Case, time_of: Callable[[Case], float | None]) -> float | None:
-            parts = [case, Case(plus, case.shape, case.dtype, case.layout)] if plus else [case]
+        def total(case: BenchCase, time_of: Callable[[BenchCase], float | None]) -> float | None:
+            parts = [case, BenchCase(plus, case.shape, case.dtype, case.layout)] if plus else [case]
             times = [time_of(part) if part in self.cases else None for part in parts]
             return sum(filter(None, times)) if all(times) else None
 
-        def rival(case: Case, library: str) -> float | None:
+        def rival(case: BenchCase, library: str) -> float | None:
             return total(case, lambda part: (fastest(self.record, part, [library], clock) or [None])[0])
 
-        def ratio(case: Case, contender: str) -> float | None:
+        def ratio(case: BenchCase, contender: str) -> float | None:
             ours = total(case, lambda part: seconds(self.record, part, contender, clock))
             theirs = [time for library in libraries if (time := rival(case, library))]
             return min(theirs) / ours if ours and theirs else None
 
         return ratio
 
-    def share(self, case: Case, contender: str) -> float | None:
+    def share(self, case: BenchCase, contender: str) -> float | None:
         strategy = self.record["rows"][str(case)].get("strategy")
         return share_of_copy(self.record, case, seconds(self.record, case, contender, "kernel"), strategy)
 
@@ -78,7 +80,7 @@ class _Scorer:
         ratio: Ratio,
         mean: float | None = None,
         each: float | None = None,
-        where: Callable[[Case], bool] = lambda case: True,
+        where: Callable[[BenchCase], bool] = lambda case: True,
     ) -> Iterator[Score]:
         """`mean` is the target for the geometric mean, and `each` for every case."""
         target = ", ".join(f"{word} {goal:.3g}" for word, goal in (("mean", mean), ("each", each)) if goal)
@@ -118,7 +120,7 @@ class _Scorer:
         yield from self.score("bnlab.nn, vs a layer that only copies", ["nn"], copy)
 
     def cuda(self) -> Iterator[Score]:
-        def past_l2(case: Case) -> bool:
+        def past_l2(case: BenchCase) -> bool:
             return TRAFFIC[case.work][0] * case.bytes > self.record["hardware"]["l2_bytes"]
 
         for work, goal in (("inference", 0.9), ("train", 0.85), ("backward", 0.85)):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bnlab.bench.contest import Call
+from bnlab.bench.contest import TimedCall
 
 Sampler = Callable[[], float]  # seconds a call, from one more measurement
 
@@ -46,7 +46,7 @@ def _device_clock() -> float:
     return time.perf_counter()
 
 
-def whole_calls(call: Call, device: str) -> Sampler:
+def whole_calls(call: TimedCall, device: str) -> Sampler:
     """Time calls back to back, as a user's loop would make them: allocation and freeing included."""
     timer = timeit.Timer(call, timer=_device_clock if device == "cuda" else time.perf_counter)
     latest = timer.timeit(1)
@@ -74,7 +74,7 @@ class Replay:
     that in 64 copies are timed in cache, and `past_l2` is then false.
     """
 
-    def __init__(self, call: Call, elements: int, moved: int, l2_bytes: int) -> None:
+    def __init__(self, call: TimedCall, elements: int, moved: int, l2_bytes: int) -> None:
         sets = min(max(2, math.ceil(3 * l2_bytes / moved)), _MOST_SETS)
         self.past_l2 = (sets - 1) * moved > l2_bytes
 
@@ -127,10 +127,10 @@ def summary(seconds: list[float]) -> dict[str, float]:
     return {"median": float(f"{median:.4g}"), "spread": round((high - low) / median, 3)}
 
 
-def copies(size: int, device: str) -> dict[str, Call]:
+def copies(size: int, device: str) -> dict[str, TimedCall]:
     """Ways to copy `size` bytes into memory that exists, on all the threads. The fastest is the ceiling."""
     source, target = (torch.rand(math.ceil(size / 4), device=device) for _ in range(2))
-    ways: dict[str, Call] = {"copy": partial(torch.Tensor.copy_, target, source)}
+    ways: dict[str, TimedCall] = {"copy": partial(torch.Tensor.copy_, target, source)}
     if device == "cpu":  # the C library's memcpy streams large blocks past the cache
         pool = ThreadPoolExecutor(threads := torch.get_num_threads())
         parts = [np.array_split(t.numpy(), threads) for t in (target, source)]

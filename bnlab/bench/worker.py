@@ -12,7 +12,7 @@ import torch
 
 import bnlab
 from bnlab.bench import measure, timing
-from bnlab.bench.cases import Case
+from bnlab.bench.cases import BenchCase
 from bnlab.bench.machine import describe_machine
 
 
@@ -36,7 +36,7 @@ def main(device: str, threads: int, role: str) -> None:
     if job.get("copy"):
         emit(copy_bandwidth=timing.copy_bandwidth(device))
     for text, names in job.get("cases", []):
-        case = Case.parse(text)
+        case = BenchCase.parse(text)
         if role == "warm":
             measure.warm(case, device, names)
             emit(case=text)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bnlab import BnlabError
-from bnlab.bench.cases import SHAPES, TRAFFIC, WORKS, Case, fresh_shapes, grid, parse_shape
+from bnlab.bench.cases import SHAPES, TRAFFIC, WORKS, BenchCase, fresh_shapes, grid, parse_shape
 
 
 def test_the_full_grid_covers_every_axis():
@@ -14,15 +14,15 @@ def test_the_full_grid_covers_every_axis():
     for work in TRAFFIC:
         for shape in SHAPES:
             for dtype in ("float32", "bfloat16"):
-                assert Case(work, shape, dtype) in cases
-                assert (Case(work, shape, dtype, "nhwc") in cases) == (len(shape) > 2)
+                assert BenchCase(work, shape, dtype) in cases
+                assert (BenchCase(work, shape, dtype, "nhwc") in cases) == (len(shape) > 2)
     assert {case.dtype for case in grid("cuda", full=True)} == {"float32", "float16", "bfloat16"}
-    assert all(Case.parse(str(case)) == case for case in cases)
+    assert all(BenchCase.parse(str(case)) == case for case in cases)
 
 
 def test_filters_replace_an_axis():
     found = grid(works=["train,nn"], shapes=[(5, 3)], dtypes=["float16"], layouts=["nhwc"])
-    assert found == [Case("train", (5, 3), "float16"), Case("nn", (5, 3), "float16")]
+    assert found == [BenchCase("train", (5, 3), "float16"), BenchCase("nn", (5, 3), "float16")]
 
 
 @given(st.integers(), st.sampled_from(["cpu", "cuda"]))

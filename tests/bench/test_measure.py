@@ -8,7 +8,7 @@ import torch
 import bnlab
 from bnlab import peers, reference
 from bnlab.bench import contest, measure, operators, timing
-from bnlab.bench.cases import PEERS, TRAFFIC, Case
+from bnlab.bench.cases import PEERS, TRAFFIC, BenchCase
 
 
 def measured(case, rivals, device="cpu"):
@@ -23,7 +23,7 @@ def short_bursts(monkeypatch):
 
 @pytest.mark.parametrize("work", TRAFFIC)
 def test_the_right_answer_is_the_references(work):
-    on = operators.Operands(Case(work, (5, 3, 4, 2), layout="nhwc"), "cpu")
+    on = operators.Operands(BenchCase(work, (5, 3, 4, 2), layout="nhwc"), "cpu")
     x, dy, scale, bias, mean, var = (
         getattr(on, n).numpy() for n in ("x", "dy", "scale", "bias", "mean", "var")
     )
@@ -45,10 +45,10 @@ def test_the_right_answer_is_the_references(work):
 
 
 CASES = [
-    *(Case(work, (4, 6, 3, 5), layout="nhwc") for work in (*TRAFFIC, "nn")),
-    Case("train", (9, 4), "bfloat16"),
-    Case("marabou", (1, 2)),
-    Case("mlp", (7, 16)),
+    *(BenchCase(work, (4, 6, 3, 5), layout="nhwc") for work in (*TRAFFIC, "nn")),
+    BenchCase("train", (9, 4), "bfloat16"),
+    BenchCase("marabou", (1, 2)),
+    BenchCase("mlp", (7, 16)),
 ]
 
 
@@ -65,7 +65,9 @@ def test_every_contender_is_right_and_timed(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*CASES, Case("backward", (64, 64, 32, 32), "float16", "nhwc")], ids=str)
+@pytest.mark.parametrize(
+    "case", [*CASES, BenchCase("backward", (64, 64, 32, 32), "float16", "nhwc")], ids=str
+)
 def test_every_contender_on_the_gpu(case):
     with torch.cuda.stream(torch.cuda.Stream()):
         results = measured(case, ["torch", *["cudnn"] * (not peers.problem("cudnn"))], "cuda")["results"]

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from bnlab.bench import record, runner
-from bnlab.bench.cases import Case, grid
+from bnlab.bench.cases import BenchCase, grid
 from tests.bench.records import row
 
-CASES = [Case("train", (n, 2)) for n in range(2, 6)]
+CASES = [BenchCase("train", (n, 2)) for n in range(2, 6)]
 
 
 def test_run_then_resume(cli, tmp_path):
