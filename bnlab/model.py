@@ -41,24 +41,33 @@ class _Prepared:
     program: Program
 
 
-def compile(source: Source, *, backend: str = "auto", fuse: bool = True, poison: bool = False) -> "Model":
+def compile(
+    source: Source, *, backend: str = "auto", fuse: bool = True, plain: bool = False, poison: bool = False
+) -> "Model":
     """Turn an ONNX file or ModelProto into a callable Model.
 
-    `fuse=False` keeps each node its own step. `poison=True` fills the outputs with NaN before each
-    run, so that an element that no kernel wrote can't pass a check.
+    `fuse=False` keeps each node its own step. `plain=True` does so too, with the kernels that a student
+    would write. `poison=True` fills the outputs with NaN before each run, so that an element that no
+    kernel wrote can't pass a check.
     """
-    return Model(source, backend=backend, fuse=fuse, poison=poison)
+    return Model(source, backend=backend, fuse=fuse, plain=plain, poison=poison)
 
 
 class Model(Displayable):
     """Call it with inputs by position or by name. It returns one array, or a tuple in the graph's order."""
 
     def __init__(
-        self, source: Source, *, backend: str = "auto", fuse: bool = True, poison: bool = False
+        self,
+        source: Source,
+        *,
+        backend: str = "auto",
+        fuse: bool = True,
+        plain: bool = False,
+        poison: bool = False,
     ) -> None:
         if backend != "auto":
             backends.resolve(backend)
-        self.backend, self.fuse, self._poison = backend, fuse, poison
+        self.backend, self.fuse, self.plain, self._poison = backend, fuse, plain, poison
         self._graph = Graph(source)
         self._signature = self._graph.signature
         self.input_names = tuple(each.name for each in self._signature.inputs)
@@ -119,8 +128,8 @@ class Model(Displayable):
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled code stays behind: a copy finds it in the cache."""
-        source = self._graph.to_proto()
-        return {"source": source, "backend": self.backend, "fuse": self.fuse, "poison": self._poison}
+        options = {"backend": self.backend, "fuse": self.fuse, "plain": self.plain, "poison": self._poison}
+        return {"source": self._graph.to_proto(), **options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Model.__init__(self, **state)
@@ -202,7 +211,7 @@ class Model(Displayable):
     def _schedule(self, traced: Traced, target: Target, library: bool) -> Schedule:
         kept = self._schedules if traced is self._general else {}
         if (target, library) not in kept:
-            kept[target, library] = traced.schedule(target, fuse=self.fuse, library=library)
+            kept[target, library] = traced.schedule(target, fuse=self.fuse, library=library, plain=self.plain)
         return kept[target, library]
 
 

@@ -40,7 +40,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
         # ONNX's test runner passes its tolerances here too.
-        options = {name: kwargs[name] for name in ("backend", "fuse", "poison") if name in kwargs}
+        options = {name: kwargs[name] for name in ("backend", "fuse", "plain", "poison") if name in kwargs}
         return Prepared(compile(model, **{"backend": device.lower(), **options}))
 
     @classmethod

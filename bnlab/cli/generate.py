@@ -41,6 +41,7 @@ def command(
     ] = None,
     weights: Annotated[str, typer.Option(help="embed, file, or auto to embed up to 256 KiB.")] = "auto",
     fuse: Annotated[bool, typer.Option(help="Fuse nodes into one kernel where possible.")] = True,
+    plain: Annotated[bool, typer.Option("--plain", help="Use simple kernels, one for each node.")] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Replace files that were edited, or are another model's.")
     ] = False,
@@ -52,7 +53,7 @@ def command(
     check_file(model)  # before the slow imports
     folder = (directory or output or Path("generated")).absolute()
     made = bnlab.generate(
-        model, folder, target=target, name=name, weights=weights, fuse=fuse, overwrite=force
+        model, folder, target=target, name=name, weights=weights, fuse=fuse, plain=plain, overwrite=force
     )
     compiler = ["nvcc", "-arch=native"] if target == "cuda" else ["c++", "-march=native"]
     program = str(made.main.with_suffix(""))

@@ -78,6 +78,7 @@ def command(
     ] = None,
     backend: Annotated[str, typer.Option(help="auto, cpu, cuda or emulator.")] = "auto",
     fuse: Annotated[bool, typer.Option(help="Fuse nodes into one kernel where possible.")] = True,
+    plain: Annotated[bool, typer.Option("--plain", help="Use simple kernels, one for each node.")] = False,
     plan: Annotated[bool, typer.Option("--plan", help="Show what was fused and launched.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -86,7 +87,7 @@ def command(
     from bnlab.cli.inputs import read_inputs
 
     arguments = [*(inputs or ()), *(more or ())]
-    compiled = bnlab.compile(model, backend=backend, fuse=fuse, poison=True)
+    compiled = bnlab.compile(model, backend=backend, fuse=fuse, plain=plain, poison=True)
     names = compiled.output_names
     if output:
         _check_destination(output, len(names), [str(model), *arguments, *([str(expect)] if expect else [])])

@@ -61,11 +61,12 @@ class Function:
     name: str
     text: str = field(repr=False)
     headers: tuple[str, ...] = ()
+    includes: tuple[str, ...] = ()  # of the standard library
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch with an empty grid is skipped. For "cpp", the grid is (tasks,).
+    """A launch with an empty grid is skipped. For "cpp", the grid is (tasks,), or () for a plain call.
 
     A CUDA kernel that `overlaps` may start before the previous one ends, and waits for it itself.
     """

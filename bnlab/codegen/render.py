@@ -60,7 +60,9 @@ def _headers(program: Program) -> list[str]:
 def includes(program: Program) -> str:
     """The #include lines, which must stay outside any namespace."""
     used = _headers(program) if program.target == "cuda" else []
-    return "\n".join(f"#include <{_INCLUDES[header]}>" for header in used if header in _INCLUDES)
+    names = [_INCLUDES[header] for header in used if header in _INCLUDES]
+    names += dict.fromkeys(name for each in program.functions for name in each.includes)
+    return "\n".join(f"#include <{name}>" for name in names)
 
 
 def kernels(program: Program) -> str:

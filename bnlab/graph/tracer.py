@@ -39,11 +39,13 @@ class Traced:
     views: tuple[Node, ...]
     sizes: tuple[Expr, ...]
 
-    def schedule(self, target: Target, *, fuse: bool, library: bool) -> Schedule:
+    def schedule(self, target: Target, *, fuse: bool, library: bool, plain: bool = False) -> Schedule:
         """A program from the inputs that aren't known to the outputs that are floating-point."""
         inputs = [tensor for tensor in self.inputs if tensor.value is None]
         outputs = [tensor for tensor in self.outputs if tensor.dtype in FLOATS]
-        return schedule(self.work, inputs, outputs, self.sizes, target, fuse=fuse, library=library)
+        return schedule(
+            self.work, inputs, outputs, self.sizes, target, fuse=fuse, library=library, plain=plain
+        )
 
 
 class Graph:

@@ -46,13 +46,14 @@ def generate(
     name: str | None = None,
     weights: str = "auto",
     fuse: bool = True,
+    plain: bool = False,
     overwrite: bool = False,
 ) -> Generated:
     """Write a header with a `Session` class, and a main that checks it, into `directory`.
 
     `name` names the files and the namespace `bnlab_<name>`; the default is the model file's stem.
-    `weights` is "embed", "file", or "auto" to embed up to 256 KiB. Without `overwrite`, only bnlab's own
-    untouched output for this model is replaced.
+    `weights` is "embed", "file", or "auto" to embed up to 256 KiB. `plain=True` gives the kernels that a
+    student would write. Without `overwrite`, only bnlab's own untouched output for this model is replaced.
     """
     language = require_target(target)
     if not isinstance(directory, str | os.PathLike):
@@ -66,7 +67,7 @@ def generate(
     graph = Graph(source)
     traced = _trace(graph)
     name = name or _default_name(source)
-    program = traced.schedule(language, fuse=fuse, library=False).program
+    program = traced.schedule(language, fuse=fuse, library=False, plain=plain).program
     packed = Weights.of(program)
     embed = weights == "embed" or (weights == "auto" and len(packed.data) <= EMBED_UP_TO)
 

@@ -9,6 +9,7 @@ from bnlab.codegen.lowering.fusion import Group, group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.lowering.memory import Memory
 from bnlab.codegen.operators.work import Map, Node, Normalize, Operand, Product, Splice, Tensor, Train, Work
+from bnlab.codegen.plain import strategies as plain_strategies
 from bnlab.codegen.program import Program, Step, Strategy, Target
 from bnlab.errors import InputError
 
@@ -36,16 +37,18 @@ def schedule(
     *,
     fuse: bool,
     library: bool,
+    plain: bool = False,
 ) -> Schedule:
-    """`library` allows BLAS and cuBLAS for large matrix products."""
+    """`library` allows BLAS and cuBLAS for large matrix products. `plain` rules out that and fusion."""
     work, outputs = _with_own_memory(work, outputs)
-    groups = group(work, outputs, fuse)
+    groups = group(work, outputs, fuse and not plain)
     context = Context(target, Memory(inputs, outputs, padding=8 if target == "cpp" else 0), library)
     last_use = {tensor: each for each in groups for tensor in (*each.writes, *each.reads)}
     steps = []
     for each in groups:
         title = " + ".join(node.op_type for node in each.nodes)
-        steps.append(Step(title, _strategies(each, context), tuple(node.name for node in each.nodes)))
+        strategies = (plain_strategies if plain else _strategies)(each, context)
+        steps.append(Step(title, strategies, tuple(node.name for node in each.nodes)))
         for tensor in (*each.writes, *each.reads):
             if last_use[tensor] is each:
                 context.memory.release(tensor)

@@ -7,7 +7,7 @@ import numpy as np
 from bnlab.codegen.activations import RELU, Activation
 from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.dims import product, quotient
-from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, numbers_of, one_type, operator
+from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, literal, numbers_of, one_type, operator
 from bnlab.codegen.operators.work import Tensor, known
 
 _SIGNS = {"Add": ("+", np.add), "Sub": ("-", np.subtract), "Mul": ("*", np.multiply), "Div": ("/", np.divide)}
@@ -47,28 +47,32 @@ def extreme(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
     return x
 
 
-def _activate(t: Trace, x: Tensor, activation: Activation, in_numpy: Callable[..., np.ndarray]) -> Tensor:
-    return t.map(activation.apply("{0}"), in_numpy, x, activation=activation)
+def _activate(
+    t: Trace, x: Tensor, activation: Activation, plain: str, in_numpy: Callable[..., np.ndarray]
+) -> Tensor:
+    return t.map(activation.apply("{0}"), in_numpy, x, activation=activation, plain=plain)
 
 
 @operator("Relu")
 def relu(t: Trace, x: Tensor) -> Tensor:
-    return _activate(t, x, RELU, lambda v: np.maximum(v, 0))
+    return _activate(t, x, RELU, "{0} < 0 ? 0 : {0}", lambda v: np.maximum(v, 0))
 
 
 @operator("LeakyRelu")
 def leaky_relu(t: Trace, x: Tensor, *, alpha: float = float(np.float32(0.01))) -> Tensor:
-    return _activate(t, x, Activation("leaky_relu", (alpha,)), lambda v: np.where(v < 0, alpha * v, v))
+    plain = f"{{0}} < 0 ? {literal(alpha)} * {{0}} : {{0}}"
+    return _activate(t, x, Activation("leaky_relu", (alpha,)), plain, lambda v: np.where(v < 0, alpha * v, v))
 
 
 @operator("Sigmoid")
 def sigmoid(t: Trace, x: Tensor) -> Tensor:
-    return _activate(t, x, Activation("sigmoid"), lambda v: 1 / (1 + np.exp(-v)))
+    plain = "{0} < 0 ? exp({0}) / (1 + exp({0})) : 1 / (1 + exp(-{0}))"  # exp never overflows
+    return _activate(t, x, Activation("sigmoid"), plain, lambda v: 1 / (1 + np.exp(-v)))
 
 
 @operator("Tanh")
 def tanh(t: Trace, x: Tensor) -> Tensor:
-    return _activate(t, x, Activation("tanh"), np.tanh)
+    return _activate(t, x, Activation("tanh"), "tanh({0})", np.tanh)
 
 
 @operator("Clip")
@@ -83,6 +87,15 @@ def clip(t: Trace, x: Tensor, min: Tensor | float | None = None, max: Tensor | f
         low, high = (b if isinstance(b, Tensor) else known(np.array(b, x.dtype)) for b in bounds)
     t.same(product((low.size, high.size)), 1, "each bound must be one number")
     if low.value is None or high.value is None:
-        return t.map("clip({0}, {1}, {2})", np.clip, x, low.view(()), high.view(()))
+        plain = "({0} < {1} ? {1} : {0}) > {2} ? {2} : {0} < {1} ? {1} : {0}"
+        return t.map("clip({0}, {1}, {2})", np.clip, x, low.view(()), high.view(()), plain=plain)
     constants = float(low.value.item()), float(high.value.item())
-    return _activate(t, x, Activation("clip", constants), lambda v: np.clip(v, *constants))
+    plain = _clip_formula(*constants)
+    return _activate(t, x, Activation("clip", constants), plain, lambda v: np.clip(v, *constants))
+
+
+def _clip_formula(low: float, high: float) -> str:
+    """With no test for a bound that is absent. If the bounds cross, the upper one wins."""
+    below = f"{{0}} < {literal(low)} ? {literal(high if low > high else low)} : " * (low > -np.inf)
+    above = f"{{0}} > {literal(high)} ? {literal(high)} : " * (high < np.inf)
+    return below + above + "{0}"

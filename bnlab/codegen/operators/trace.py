@@ -90,13 +90,13 @@ class Trace:
         in_numpy: Callable[..., np.ndarray],
         *inputs: Tensor,
         activation: Activation | None = None,
+        plain: str | None = None,
     ) -> Tensor:
         """Record elementwise work on broadcast inputs of one type."""
         shape = self.broadcast(*(x.shape for x in inputs))
         operands = tuple(Operand.over(x, shape) for x in inputs)
-        return self.add(
-            Map(self.node, operands, Tensor(shape, one_type(*inputs)), formula, in_numpy, activation)
-        )
+        out = Tensor(shape, one_type(*inputs))
+        return self.add(Map(self.node, operands, out, formula, in_numpy, activation, plain))
 
     def copy(self, source: Operand, shape: Shape) -> Tensor:
         return self.add(Map.copy(self.node, source, Tensor(shape, source.tensor.dtype)))

@@ -97,11 +97,13 @@ class Map(Work):
 
     `formula` is C, with {0}, {1}, ... for the operands. Their type, V, is Real or a vector of it.
     `in_numpy` is the same function for `interpret`, which checks standalone code.
+    `plain` spells it out for the plain kernels, if `formula` calls a helper.
     """
 
     formula: str
     in_numpy: Callable[..., np.ndarray]
     activation: Activation | None = None
+    plain: str | None = None
 
     @classmethod
     def copy(cls, node: Node, source: Operand, out: Tensor) -> Map:

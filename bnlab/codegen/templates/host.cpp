@@ -66,7 +66,9 @@ struct Scratch {
 {% for branch in step.branches %}
   {{ branch.opening }}  // {{ branch.name }}
 {% for call in branch.calls %}
-{% if call.name %}
+{% if call.name and not call.grid %}
+    {{ call.name }}({{ call.args | wrap_arguments(8) }});
+{% elif call.name %}
     launch<{{ call.name }}>(bound, {{ call.grid[0] }}, {{ call.args | wrap_arguments(8) }});
 {% else %}
     if (bound->matrix_product({{ call.args | join(", ") }})) return 2;

@@ -31,6 +31,7 @@ template <class T> T whole_power(T base, int n) {
   EMU_INLINE T fma(T a, T b, T c) { return __builtin_fma##suffix(a, b, c); }       \
   EMU_INLINE T rsqrt(T x) { return T(1 / __builtin_sqrt(x)); }                     \
   EMU_INLINE T ldexp(T x, int n) { return __builtin_ldexp##suffix(x, n); }         \
+  EMU_INLINE T frexp(T x, int* n) { return __builtin_frexp##suffix(x, n); }        \
   EMU_INLINE T pow(T x, int n) { return whole_power(x, n); }                       \
   EMU_INLINE T abs(T x) { return fabs(x); }                                        \
   EMU_INLINE T min(T a, T b) { return a < b || b != b ? a : b; }                   \
