@@ -13,16 +13,16 @@ from bnlab.codegen.operators.dims import text
 from bnlab.codegen.operators.trace import Undecided
 from bnlab.codegen.operators.work import Tensor, known
 from bnlab.codegen.program import Program, Target
+from bnlab.codegen.signature import Input
+from bnlab.codegen.tracer import Graph, Traced
 from bnlab.dtypes import FLOATS
 from bnlab.errors import InputError, ModelError
 from bnlab.graph.load import Source
-from bnlab.graph.signature import Input
-from bnlab.graph.tracer import Graph, Traced
 from bnlab.optional import tracing_compiler
 from bnlab.plan import Plan
 from bnlab.runtime import arrays, backends
 from bnlab.runtime.arrays import SIGNATURES, signature
-from bnlab.runtime.call import prepare
+from bnlab.runtime.arrays.prepared import prepare
 from bnlab.show import Code, Displayable, Document, Table
 
 MAX_SIGNATURES = 64  # prepared calls that a model keeps

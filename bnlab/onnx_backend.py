@@ -8,7 +8,7 @@ import onnx
 from onnx.backend import base
 
 from bnlab.errors import InputError
-from bnlab.graph.definitions import NEWEST_OPSET
+from bnlab.graph.opset_changes import NEWEST_OPSET
 from bnlab.model import Model, compile
 from bnlab.runtime.backends import problem
 

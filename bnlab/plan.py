@@ -7,7 +7,7 @@ from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.schedule import Schedule
 from bnlab.codegen.operators.work import Map, Normalize, Product, Train, Work
 from bnlab.codegen.program import Launch, Program
-from bnlab.graph.tracer import Traced
+from bnlab.codegen.tracer import Traced
 from bnlab.show import Displayable, Document, Table, Text
 
 _LISTED = 12

@@ -30,7 +30,7 @@ from bnlab.bench.machine import describe_machine  # noqa: E402
 from bnlab.bench.process import child_environment  # noqa: E402
 from bnlab.dtypes import FLOATS  # noqa: E402
 from bnlab.runtime import backends  # noqa: E402
-from bnlab.runtime.threads import usable_cores  # noqa: E402
+from bnlab.runtime.cpu.threads import usable_cores  # noqa: E402
 
 CORES = usable_cores()
 NEEDS = {"memcheck": "compute-sanitizer", "racecheck": "compute-sanitizer", "standalone": "nvcc"}

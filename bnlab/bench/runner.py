@@ -17,7 +17,7 @@ from bnlab.bench.cases import PEERS, BenchCase, library_of
 from bnlab.bench.process import Worker
 from bnlab.errors import BackendError
 from bnlab.runtime import backends
-from bnlab.runtime.threads import usable_cores
+from bnlab.runtime.cpu.threads import usable_cores
 from bnlab.show.progress import progress_bar
 
 _CRASHES_FORGIVEN = 2

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from bnlab.cli import JsonOption, finish
-from bnlab.graph.outline import check_file
+from bnlab.graph.wire_format import check_file
 from bnlab.show import Document, Report, Table
 
 _SHOWN = 40
@@ -54,9 +54,9 @@ def command(
 ) -> None:
     """Bound a model's outputs over a box of inputs."""
     check_file(model)  # before the slow imports
-    from bnlab.graph import affine
-    from bnlab.graph.bounds import limits_of
-    from bnlab.graph.network import Network
+    from bnlab.bounding import affine
+    from bnlab.bounding.bounds import limits_of
+    from bnlab.bounding.propagate import Network
 
     network = Network(model)
     limits, exact = limits_of(network, _limit(lower), _limit(upper), intervals)

@@ -10,8 +10,8 @@ from bnlab.course.ladder import Batch, Launcher
 from bnlab.functional.programs import EPS, TASKS, program
 from bnlab.kernel import Kernel
 from bnlab.runtime import backends
+from bnlab.runtime.arrays.libraries import NumPy
 from bnlab.runtime.emulator.limits import MAX_SHARED
-from bnlab.runtime.kinds import NumPy
 from bnlab.runtime.launches import LaunchList
 
 

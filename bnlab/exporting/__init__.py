@@ -13,8 +13,8 @@ import onnx
 import onnx_ir as ir
 
 from bnlab.errors import InputError, ModelError
-from bnlab.graph.definitions import NEWEST_OPSET
 from bnlab.graph.files import MAX_BYTES, write
+from bnlab.graph.opset_changes import NEWEST_OPSET
 from bnlab.optional import require
 
 DEFAULT_OPSET = 17

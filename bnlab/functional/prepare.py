@@ -14,10 +14,10 @@ from bnlab.functional.validate import TENSORS, channel_axis_of, check_arrays
 from bnlab.optional import tracing_compiler
 from bnlab.runtime import backends
 from bnlab.runtime.arrays import Description, as_array, describe
-from bnlab.runtime.call import prepare
+from bnlab.runtime.arrays.call_cache import KnownCalls
+from bnlab.runtime.arrays.libraries import Dims
+from bnlab.runtime.arrays.prepared import prepare
 from bnlab.runtime.interface import Backend
-from bnlab.runtime.kinds import Dims
-from bnlab.runtime.known import KnownCalls
 
 STRATEGIES = ("resident", "split")
 _OPTIONAL = ("scale", "bias", "residual", "y", "running_mean", "running_var", "mean_dscale", "mean_dbias")

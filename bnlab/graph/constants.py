@@ -15,8 +15,8 @@ from onnx.numpy_helper import saturate_cast, to_float8e8m0
 
 from bnlab.errors import ModelError
 from bnlab.graph.files import MAX_BYTES
-from bnlab.graph.inferred import Inferred
 from bnlab.graph.nodes import attributes, dims_of, has_reference, title
+from bnlab.graph.shape_inference import Inferred
 
 Array = NDArray[Any]
 

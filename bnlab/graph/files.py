@@ -10,7 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
 from bnlab.errors import ModelError
-from bnlab.graph.outline import MAX_BYTES, check_file
+from bnlab.graph.wire_format import MAX_BYTES, check_file
 from bnlab.graph.writing import write_files
 
 __all__ = ["MAX_BYTES", "byte_size", "read", "read_side_files", "side_file", "write"]

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from bnlab.graph.constants import Array, Constants
 from bnlab.graph.foldable import Linear, decide
-from bnlab.graph.inferred import Inferred
 from bnlab.graph.load import MENTIONS, Source, load, load_proto
 from bnlab.graph.nodes import every_node, name_of, title
-from bnlab.graph.patch import Patch, remove
+from bnlab.graph.shape_inference import Inferred
+from bnlab.graph.write_back import Patch, remove
 from bnlab.show import Document, Heading, Report, Table
 
 LEFT_KEY = "bnlab.fold.left"

@@ -11,9 +11,9 @@ from bnlab.errors import ModelError
 from bnlab.graph import batchnorm
 from bnlab.graph.constants import OPERATORS, Array, Constants
 from bnlab.graph.files import MAX_BYTES
-from bnlab.graph.inferred import Inferred
 from bnlab.graph.load import MENTIONS
 from bnlab.graph.nodes import attributes, every_node, has_reference, input_at, is_op, title
+from bnlab.graph.shape_inference import Inferred
 
 # How many roundings of the output's size a fold may cost: 1.5e-5 of it in float32.
 ALLOWED_ROUNDINGS = {FLOAT16: 16, BFLOAT16: 16, FLOAT32: 256, FLOAT64: 2**20}

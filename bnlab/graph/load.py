@@ -10,7 +10,7 @@ import onnx_ir as ir
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import files, validate
 from bnlab.graph.constants import Constants
-from bnlab.graph.definitions import check_definitions
+from bnlab.graph.opset_changes import check_definitions
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 MENTIONS = "mentions"  # in a model's `meta`: the names that its other parts rely on, each with the part

@@ -16,7 +16,7 @@ from bnlab.errors import CompileError, KernelError
 from bnlab.kernel import portable
 from bnlab.kernel.job import Job, Outcome
 from bnlab.optional import require
-from bnlab.runtime import devices, nvrtc
+from bnlab.runtime.cuda import devices, nvrtc
 from bnlab.runtime.emulator import signature
 from bnlab.runtime.emulator.build import explain, native
 from bnlab.runtime.emulator.source import FILE, kernels

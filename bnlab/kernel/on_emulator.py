@@ -8,8 +8,8 @@ import numpy as np
 from bnlab.errors import BackendError, CompileError, KernelError
 from bnlab.kernel import on_cuda, portable
 from bnlab.kernel.job import Job, Outcome, Pointer
-from bnlab.runtime import nvrtc
 from bnlab.runtime.cache import cached
+from bnlab.runtime.cuda import nvrtc
 from bnlab.runtime.emulator.build import build
 from bnlab.runtime.emulator.checked import CheckedModule
 from bnlab.runtime.emulator.faults import Crash

@@ -11,7 +11,7 @@ from bnlab.functional.programs import BACKWARD
 from bnlab.functional.running import running_factors
 from bnlab.functional.validate import checked_eps, pair
 from bnlab.nn.inputs import has_memory, is_recorded
-from bnlab.runtime.known import Call
+from bnlab.runtime.arrays.call_cache import Call
 
 # What a call needs besides the four tensors that get gradients: the running mean and variance (or None),
 # whether to use the batch's statistics, momentum, eps and the activation. Function.apply pays per argument.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bnlab.nn import eager
-from bnlab.runtime.known import KnownCalls
+from bnlab.runtime.arrays.call_cache import KnownCalls
 from bnlab.torch_private import stored_tensors
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")

@@ -4,11 +4,10 @@ from importlib import import_module
 
 from bnlab.errors import BackendError, InputError
 from bnlab.runtime import cxx
+from bnlab.runtime.arrays.libraries import NumPy
 from bnlab.runtime.interface import Backend
-from bnlab.runtime.kinds import NumPy
 
 NAMES = ("cpu", "emulator", "cuda")
-_MODULES = {"cpu": "cpu", "emulator": "emulated", "cuda": "cuda"}
 
 
 def resolve(name: str, on_device: bool = False) -> Backend:
@@ -18,7 +17,7 @@ def resolve(name: str, on_device: bool = False) -> Backend:
         name = "cuda" if on_device else "cpu"
     if name not in NAMES:
         raise InputError(f"Unknown back end {name!r}: use 'auto', 'cpu', 'emulator' or 'cuda'.")
-    return import_module(f"bnlab.runtime.{_MODULES[name]}").backend()
+    return import_module(f"bnlab.runtime.{name}.backend").backend()
 
 
 def problem(name: str) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from bnlab.codegen.program import Program, Target
-from bnlab.runtime.kinds import Dims, Kind
+from bnlab.runtime.arrays.libraries import Dims, Kind
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import onnx
 from bnlab.codegen import render
 from bnlab.codegen.lowering.schedule import require_target
 from bnlab.codegen.operators.trace import Undecided
+from bnlab.codegen.tracer import Graph, Traced
 from bnlab.dtypes import FLOATS
 from bnlab.errors import InputError, ModelError
 from bnlab.graph.load import Source
-from bnlab.graph.tracer import Graph, Traced
 from bnlab.graph.writing import write_files
 from bnlab.standalone import header, selfcheck, stamp
 from bnlab.standalone.weights import Weights

@@ -9,8 +9,8 @@ from bnlab.codegen.host import Host
 from bnlab.codegen.operators.dims import is_static, quotient, text
 from bnlab.codegen.operators.work import Tensor
 from bnlab.codegen.program import Program
+from bnlab.codegen.tracer import Traced
 from bnlab.dtypes import C_NAMES
-from bnlab.graph.tracer import Traced
 from bnlab.standalone.stamp import digest
 from bnlab.standalone.weights import Weights
 

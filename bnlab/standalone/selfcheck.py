@@ -9,9 +9,9 @@ import numpy as np
 
 from bnlab.codegen.expr import Expr, evaluate
 from bnlab.codegen.operators.interpret import interpret
+from bnlab.codegen.tracer import Traced
 from bnlab.dtypes import C_NAMES, DType
 from bnlab.errors import ModelError
-from bnlab.graph.tracer import Traced
 from bnlab.magnitudes import scale_of
 
 _SAMPLES = 64

@@ -9,7 +9,7 @@ from bnlab.codegen import render
 from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS
 from bnlab.functional.programs import program
 from bnlab.functional.validate import TENSORS
-from bnlab.runtime import nvrtc
+from bnlab.runtime.cuda import nvrtc
 
 # Each pass, bare and with all that can be fused into it: task, arguments, ReLU.
 VARIANTS = [

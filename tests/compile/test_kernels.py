@@ -8,7 +8,8 @@ import pytest
 import bnlab
 from bnlab import reference
 from bnlab.dtypes import BFLOAT16, FLOATS
-from bnlab.runtime import emulated, nvrtc
+from bnlab.runtime.cuda import nvrtc
+from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
 from tests.compile.graphs import Builder, assert_close, every_kernel, exact, mlp
 

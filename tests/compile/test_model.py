@@ -9,7 +9,7 @@ import pytest
 
 import bnlab
 from bnlab import BnlabError
-from bnlab.graph.tracer import Graph
+from bnlab.codegen.tracer import Graph
 from bnlab.model import MAX_SIGNATURES
 from bnlab.runtime import cache
 from tests.compile.graphs import Builder, assert_close, exact, mlp

@@ -11,9 +11,9 @@ import bnlab
 from bnlab import functional
 from bnlab.errors import InputError, KernelError
 from bnlab.functional import prepare
-from bnlab.runtime import emulated
+from bnlab.runtime.arrays.call_cache import KnownCalls
+from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
-from bnlab.runtime.known import KnownCalls
 
 # planes: whole packs, ragged, scalar, long; columns: whole packs, repeated rows, scalar, long
 SHAPES = [(3, 5, 64), (8, 3, 49), (5, 3, 3), (2, 2, 9000), (70, 24), (72, 3), (33, 5), (3000, 8)]

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bnlab
+from bnlab.bounding import propagate
 from bnlab.errors import InputError, ModelError
-from bnlab.graph import network
 from bnlab.zoo import data_path
 from tests.graph.builders import Net, run
 
@@ -110,7 +110,7 @@ def test_equations_hold_for_every_element():
 
 @pytest.mark.parametrize("name", AFFINE)
 def test_affine_networks_collapse_and_reach_their_bounds(name, monkeypatch):
-    monkeypatch.setattr(network, "MAX_TERMS", 20_000)  # so that the inputs take several passes
+    monkeypatch.setattr(propagate, "MAX_TERMS", 20_000)  # so that the inputs take several passes
     net = AFFINE[name](Net(IMAGE))
     model, x = net.model(), net.sample()
     matrix, offset = bnlab.collapse(model)

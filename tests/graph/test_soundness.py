@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import bnlab
+from bnlab.bounding.bounds import limits_of
+from bnlab.bounding.interval import Interval
+from bnlab.bounding.propagate import Network
+from bnlab.bounding.zonotope import Zonotope
 from bnlab.errors import ModelError
-from bnlab.graph.bounds import limits_of
-from bnlab.graph.interval import Interval
-from bnlab.graph.network import Network
-from bnlab.graph.zonotope import Zonotope
 from tests.graph.builders import Net, run
 
 mp = pytest.importorskip("mpmath", reason="needs mpmath, which PyTorch brings").MPContext()

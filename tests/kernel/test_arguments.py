@@ -7,7 +7,8 @@ import pytest
 import bnlab
 from bnlab.errors import BackendError, InputError, KernelError
 from bnlab.kernel import on_cuda
-from bnlab.runtime import arrays, nvrtc
+from bnlab.runtime import arrays
+from bnlab.runtime.cuda import nvrtc
 
 SOURCE = """
 typedef float real;

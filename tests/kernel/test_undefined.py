@@ -5,7 +5,7 @@ import pytest
 
 import bnlab
 from bnlab.errors import CompileError, KernelError
-from bnlab.runtime import nvrtc
+from bnlab.runtime.cuda import nvrtc
 from bnlab.runtime.emulator.build import FILLS_LOCALS
 from tests.kernel.planted import Cases
 

@@ -8,7 +8,7 @@ import pytest
 
 import bnlab
 from bnlab import reference
-from bnlab.runtime import emulated
+from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
 from tests.compile.graphs import Builder
 from tests.operator.judge import BF16, F16, F32, F64, Problem, schedules

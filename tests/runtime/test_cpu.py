@@ -9,7 +9,7 @@ import bnlab
 from bnlab import reference
 from bnlab.dtypes import BFLOAT16, FLOAT16
 from bnlab.functional import prepare, programs
-from bnlab.runtime import cpu
+from bnlab.runtime.cpu import backend as cpu
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 import bnlab
 from bnlab.functional import prepare
-from bnlab.runtime import cpu
+from bnlab.runtime.cpu import backend as cpu
 from tests.operator.judge import BF16, F32, F64, Problem, assert_within
 
 SHAPES = [

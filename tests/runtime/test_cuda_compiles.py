@@ -14,8 +14,9 @@ from bnlab.codegen import render
 from bnlab.course import EXERCISES
 from bnlab.dtypes import FLOATS
 from bnlab.kernel import on_cuda
-from bnlab.runtime import cuda, devices, nvrtc
-from bnlab.runtime.emulated import FACTS
+from bnlab.runtime.cuda import backend as cuda
+from bnlab.runtime.cuda import devices, nvrtc
+from bnlab.runtime.emulator.backend import FACTS
 from bnlab.runtime.emulator.source import kernels
 from tests.codegen.test_nvrtc import every_kernel as every_bn_kernel
 from tests.compile.graphs import every_kernel as every_model_kernel

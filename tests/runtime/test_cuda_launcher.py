@@ -16,9 +16,11 @@ from bnlab.codegen.program import Buffer
 from bnlab.doctor import diagnose
 from bnlab.dtypes import FLOAT32
 from bnlab.functional.programs import program
-from bnlab.runtime import cublas, cuda, cxx, devices, emulator, nvrtc
-from bnlab.runtime.emulated import FACTS
-from bnlab.runtime.kinds import CuPy, NumPy
+from bnlab.runtime import cxx, emulator
+from bnlab.runtime.arrays.libraries import CuPy, NumPy
+from bnlab.runtime.cuda import backend as cuda
+from bnlab.runtime.cuda import cublas, devices, nvrtc
+from bnlab.runtime.emulator.backend import FACTS
 
 CONTEXT_OF_ONE = 101
 

@@ -11,9 +11,9 @@ from bnlab.errors import InputError, ModelError
 from bnlab.graph import foldable
 from bnlab.graph.batchnorm import is_batch_norm
 from bnlab.graph.constants import Array, Constants
-from bnlab.graph.inferred import Inferred
 from bnlab.graph.load import Source, inline_functions, load
 from bnlab.graph.nodes import every_node, name_of, title
+from bnlab.graph.shape_inference import Inferred
 from bnlab.verify.audit import stored
 from bnlab.verify.audit.coverage import Coverage
 from bnlab.verify.audit.report import AuditReport, Finding, Layer
@@ -138,7 +138,7 @@ def _run(
 
 
 def _bind(graph: ir.Graph, inputs: Any) -> dict[ir.Value, Array]:
-    from bnlab.graph.signature import signature_of
+    from bnlab.codegen.signature import signature_of
     from bnlab.verify.compare import host_array
 
     names = [value.name for value in graph.inputs]

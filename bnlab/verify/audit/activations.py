@@ -16,10 +16,10 @@ import onnx_ir as ir
 from bnlab import peers
 from bnlab.errors import ModelError
 from bnlab.graph.constants import Constants
-from bnlab.graph.inferred import shell
 from bnlab.graph.load import opset_of
 from bnlab.graph.nodes import subgraphs_of
-from bnlab.runtime.threads import get_num_threads
+from bnlab.graph.shape_inference import shell
+from bnlab.runtime.cpu.threads import get_num_threads
 
 _THREADED = 2**18  # input elements
 _SAFE_OPSETS = (13, 21)  # where to convert a model that is too old, or too new

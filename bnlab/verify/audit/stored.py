@@ -9,8 +9,8 @@ import onnx_ir as ir
 from bnlab.errors import ModelError
 from bnlab.graph import batchnorm
 from bnlab.graph.constants import Array, Constants
-from bnlab.graph.inferred import Inferred
 from bnlab.graph.nodes import has_reference, is_op
+from bnlab.graph.shape_inference import Inferred
 from bnlab.verify.audit.report import Finding, Layer
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)

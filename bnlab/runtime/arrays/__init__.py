@@ -13,7 +13,7 @@ import numpy as np
 from bnlab.dtypes import DType
 from bnlab.errors import InputError
 from bnlab.optional import require
-from bnlab.runtime.kinds import CuPy, Dims, Kind, NumPy, Torch, dense_strides
+from bnlab.runtime.arrays.libraries import CuPy, Dims, Kind, NumPy, Torch, dense_strides
 
 KINDS = ("numpy", "torch", "torch-cuda", "cupy")
 _DLPACK_CUDA = 2

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bnlab.bounding.interval import Interval
+from bnlab.bounding.propagate import Network
+from bnlab.bounding.zonotope import Zonotope, lift
 from bnlab.errors import InputError
 from bnlab.graph.constants import Array
-from bnlab.graph.interval import Interval
 from bnlab.graph.load import Source
-from bnlab.graph.network import Network
-from bnlab.graph.zonotope import Zonotope, lift
 
 _EXACT = 1e-6  # of an output's size: the most that rounding may have added to bounds that are called exact
 

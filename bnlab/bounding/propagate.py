@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bnlab.bounding import operators
+from bnlab.bounding.interval import Interval
+from bnlab.bounding.layout import COPYING, MAX_ELEMENTS
+from bnlab.bounding.zonotope import Zonotope, lift
 from bnlab.errors import InputError, ModelError
-from bnlab.graph import transfer
 from bnlab.graph.constants import OPERATORS, evaluate
-from bnlab.graph.inferred import Inferred
-from bnlab.graph.interval import Interval
 from bnlab.graph.load import Source, inline_functions, load, opset_of
-from bnlab.graph.moves import COPYING, MAX_ELEMENTS
 from bnlab.graph.nodes import dims_of, title
-from bnlab.graph.zonotope import Zonotope, lift
+from bnlab.graph.shape_inference import Inferred
 
 MAX_TERMS = 2**23  # float64 numbers in one tensor's terms: 64 MiB
 MAX_WORK = 2**32  # inputs times activations, for an exact result
@@ -35,7 +35,7 @@ class Network:
                 needed.update(filter(None, node.inputs))
                 self.nodes.append(node)
         self.nodes.reverse()
-        known = transfer.SUPPORTED | OPERATORS.keys()
+        known = operators.SUPPORTED | OPERATORS.keys()
         unknown = [
             n
             for n in self.nodes
@@ -54,7 +54,7 @@ class Network:
             ):
                 varying.update(node.outputs)
         self.nonlinear = [
-            n for n in self.nodes if n.outputs[0] in varying and not transfer.is_affine(n, varying)
+            n for n in self.nodes if n.outputs[0] in varying and not operators.is_affine(n, varying)
         ]
         self._has_integers = any(value.dtype and value.dtype.is_integer() for value in self.graph.inputs)
         self.sizes: dict[ir.Value, int] = {}  # of the tensors that varied in the last run
@@ -119,7 +119,7 @@ class Network:
             varying = [value for value in node.inputs if value in self.sizes]
             if not varying or node.outputs[0] not in self.sizes:
                 continue
-            mixes = node.op_type in transfer.MIXING
+            mixes = node.op_type in operators.MIXING
             if len(varying) > 1 or (mixes and varying[0] in correlated):
                 return False
             copies = node.op_type in COPYING or self.sizes[node.outputs[0]] > self.sizes[varying[0]]
@@ -158,9 +158,9 @@ class Network:
         if not varies and node.op_type in OPERATORS:
             return evaluate(node, inputs)
         try:
-            if node.op_type not in transfer.SUPPORTED:
+            if node.op_type not in operators.SUPPORTED:
                 raise ValueError("it is supported only on constants, of a known type")
-            result = transfer.apply(node, inputs, self.opset, output)
+            result = operators.apply(node, inputs, self.opset, output)
             if not isinstance(result, Zonotope):
                 return result
             if self._has_integers:
@@ -179,7 +179,7 @@ def _check_integers(node: ir.Node, limits: Interval, dtype: np.dtype[Any] | None
     """Integers follow real arithmetic only until they are truncated or wrap around."""
     if dtype is None or dtype.kind not in "iu":
         return
-    if node.op_type in transfer.TRUNCATING:
+    if node.op_type in operators.TRUNCATING:
         raise ValueError("it truncates its result, as integer division does")
     if (limits.low < np.iinfo(dtype).min).any() or (limits.high > np.iinfo(dtype).max).any():
         raise ValueError(f"its result may not fit {dtype}")

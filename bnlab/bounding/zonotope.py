@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from bnlab.bounding.activations import Curve
+from bnlab.bounding.interval import EPS, TINY, Interval, Linear, grain, sum_error
 from bnlab.graph.constants import Array
-from bnlab.graph.curves import Curve
-from bnlab.graph.interval import EPS, TINY, Interval, Linear, grain, sum_error
 
 _SMALL = 2**14  # numbers in the rows, up to which it pays to look for sums that need no rounding
 _NEGLIGIBLE = 2.0**-36  # of an element's size: slack below this is not worth a term

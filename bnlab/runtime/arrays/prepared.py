@@ -15,8 +15,8 @@ import numpy as np
 from bnlab.codegen.program import Buffer, Program
 from bnlab.errors import InputError
 from bnlab.runtime.arrays import Description, as_array, code, convert, describe, signature
+from bnlab.runtime.arrays.libraries import Dims, NumPy, Torch
 from bnlab.runtime.interface import Backend
-from bnlab.runtime.kinds import Dims, NumPy, Torch
 
 
 def prepare(

@@ -14,10 +14,11 @@ import numpy as np
 
 from bnlab.codegen import render
 from bnlab.codegen.program import Program, Target
-from bnlab.runtime import cxx, threads
+from bnlab.runtime import cxx
+from bnlab.runtime.arrays.libraries import Dims, Kind, NumPy, Torch
+from bnlab.runtime.blas import multiply
+from bnlab.runtime.cpu import threads
 from bnlab.runtime.interface import Bound
-from bnlab.runtime.kinds import Dims, Kind, NumPy, Torch
-from bnlab.runtime.products import multiply
 
 FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi")
 _USUAL_CACHE_BYTES = 16 << 20

@@ -9,8 +9,8 @@ from typing import Any
 from bnlab.dtypes import FLOAT32, DType
 from bnlab.errors import BackendError, KernelError
 from bnlab.optional import require
-from bnlab.runtime import devices
-from bnlab.runtime.products import RUN
+from bnlab.runtime.blas import RUN
+from bnlab.runtime.cuda import devices
 
 _lock = threading.Lock()  # a handle has one stream at a time
 

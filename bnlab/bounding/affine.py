@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from bnlab.bounding.interval import Interval
+from bnlab.bounding.propagate import Network
+from bnlab.bounding.zonotope import Zonotope
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import batchnorm
 from bnlab.graph.constants import Array, Constants
-from bnlab.graph.inferred import Inferred
-from bnlab.graph.interval import Interval
 from bnlab.graph.load import Source, inline_functions, load
-from bnlab.graph.network import Network
 from bnlab.graph.nodes import Dims, every_node, title
-from bnlab.graph.zonotope import Zonotope
+from bnlab.graph.shape_inference import Inferred
 from bnlab.show import Displayable, Document, Table
 
 MAX_MATRIX = 2**27  # elements: 1 GiB

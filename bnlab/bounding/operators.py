@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from bnlab.graph import batchnorm, curves, windows
+from bnlab.bounding import activations, windows
+from bnlab.bounding.activations import CURVES
+from bnlab.bounding.interval import EPS, Interval
+from bnlab.bounding.layout import MOVES, move
+from bnlab.bounding.zonotope import Operand, Zonotope, lift
+from bnlab.graph import batchnorm
 from bnlab.graph.constants import Array, evaluate
-from bnlab.graph.curves import CURVES
-from bnlab.graph.interval import EPS, Interval
-from bnlab.graph.moves import MOVES, move
 from bnlab.graph.nodes import attributes, is_op
-from bnlab.graph.zonotope import Operand, Zonotope, lift
 
 _ONE = np.ones(())
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -38,14 +39,16 @@ def apply(node: ir.Node, inputs: list[Any], opset: int, output: int) -> Operand:
         return lift(inputs[0]).through(CURVES[op](*parameters, **attrs))
     if op in ("Softmax", "LogSoftmax"):
         odds = _log_odds(lift(inputs[0]).limits, attrs.get("axis", -1 if opset > 12 else 1), opset < 13)
-        return Zonotope.box(curves.SIGMOID.image(odds) if op == "Softmax" else -curves.SOFTPLUS.image(-odds))
+        return Zonotope.box(
+            activations.SIGMOID.image(odds) if op == "Softmax" else -activations.SOFTPLUS.image(-odds)
+        )
     if op in _RISING:
         sides = zip(*((x.limits.low, x.limits.high) for x in map(lift, inputs)), strict=True)
         return Zonotope.box(Interval(*(_RISING[op](*side, **attrs) for side in sides)))
     if op == "Dropout" and opset < 7 and not attrs.get("is_test"):
         raise ValueError("it is in training mode")
     if op == "Mul" and (gated := _silu_input(node)) is not None:
-        return lift(inputs[gated]).through(curves.SILU)
+        return lift(inputs[gated]).through(activations.SILU)
     if attrs.pop("broadcast", 0) and "axis" in attrs:  # up to opset 6, b is aligned at `axis`
         a, b = inputs
         ones = (1,) * (len(a.shape) - attrs.pop("axis") % len(a.shape) - len(b.shape))
@@ -92,7 +95,7 @@ def _bilinear(times: Callable[[Any, Any], Zonotope], a: Operand, b: Operand) -> 
 
 def _multiply(a: Operand, b: Operand) -> Zonotope:
     if a is b:
-        return lift(a).through(curves.SQUARE)
+        return lift(a).through(activations.SQUARE)
     product = _bilinear(lambda a, b: b.scale(a) if isinstance(b, Zonotope) else lift(a).scale(b), a, b)
     both = isinstance(a, Zonotope) and isinstance(b, Zonotope)
     return product.within(lift(a).limits * lift(b).limits) if both else product
@@ -229,7 +232,7 @@ _AFFINE: dict[str, Callable[..., Any]] = {
 # A curve, with an affine map before or after it.
 _COMPOSED: dict[str, Callable[..., Any]] = {
     "HardSigmoid": _hard_sigmoid,
-    "Swish": lambda x, alpha=1.0: _divide(lift(x).scale(alpha).through(curves.SILU), np.array(alpha)),
+    "Swish": lambda x, alpha=1.0: _divide(lift(x).scale(alpha).through(activations.SILU), np.array(alpha)),
 }
 # No output of these falls when an input rises.
 _RISING: dict[str, Callable[..., Any]] = {

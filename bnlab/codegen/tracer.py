@@ -16,12 +16,12 @@ from bnlab.codegen.operators import OPERATORS
 from bnlab.codegen.operators.trace import MAX_AHEAD_BYTES, Trace, Undecided
 from bnlab.codegen.operators.work import Node, Tensor, Work, known
 from bnlab.codegen.program import Target
+from bnlab.codegen.signature import Signature, signature_of
 from bnlab.dtypes import FLOATS
 from bnlab.errors import ModelError
 from bnlab.graph import batchnorm, constants
 from bnlab.graph.load import Source, inline_functions, load, opset_of
 from bnlab.graph.nodes import attributes, name_of, title
-from bnlab.graph.signature import Signature, signature_of
 
 FIRST_OPSET = 6
 _parameters = cache(signature)

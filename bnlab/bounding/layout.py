@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bnlab.bounding.interval import Interval
+from bnlab.bounding.zonotope import Operand, Zonotope, lift
 from bnlab.graph import constants
 from bnlab.graph.constants import Array
-from bnlab.graph.interval import Interval
 from bnlab.graph.nodes import attributes
-from bnlab.graph.zonotope import Operand, Zonotope, lift
 
 MAX_ELEMENTS = 2**26  # of an input, and of a tensor that is padded or repeated
 COPYING = {"Expand", "Gather", "Pad", "Tile"}

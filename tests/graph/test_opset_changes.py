@@ -7,7 +7,7 @@ from onnx import helper
 
 import bnlab
 from bnlab.errors import ModelError
-from bnlab.graph import definitions
+from bnlab.graph import opset_changes
 from tests.graph.builders import Net, with_function
 
 READERS = {
@@ -24,7 +24,7 @@ READERS = {
 @pytest.fixture
 def written_for_14(monkeypatch):
     """Opset 15 redefines BatchNormalization and Pow, and brings Bernoulli."""
-    monkeypatch.setattr(definitions, "NEWEST_OPSET", 14)
+    monkeypatch.setattr(opset_changes, "NEWEST_OPSET", 14)
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -36,7 +36,7 @@ def test_a_redefined_operator_is_refused(reader, written_for_14, tmp_path):
 
 @pytest.mark.parametrize("reader", READERS)
 def test_an_opset_that_nothing_here_knows_is_refused(reader, tmp_path):
-    opset = max(onnx.defs.onnx_opset_version(), definitions.NEWEST_OPSET) + 1
+    opset = max(onnx.defs.onnx_opset_version(), opset_changes.NEWEST_OPSET) + 1
     with pytest.raises(ModelError, match=f"opset {opset}, which is newer than bnlab and than onnx"):
         READERS[reader](Net((1, 2), opset=opset).add("Gemm", np.eye(2)).model(), tmp_path)
 

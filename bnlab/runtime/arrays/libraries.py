@@ -15,7 +15,8 @@ import numpy as np
 from bnlab.dtypes import BFLOAT16, DType
 from bnlab.errors import InputError
 from bnlab.optional import require
-from bnlab.runtime import devices, memory
+from bnlab.runtime import memory
+from bnlab.runtime.cuda import devices
 
 Dims = tuple[int, ...]
 

@@ -10,10 +10,10 @@ import numpy as np
 from bnlab.codegen import render
 from bnlab.codegen.program import Buffer, Program, Real, Target
 from bnlab.runtime import cxx, emulator
+from bnlab.runtime.arrays.libraries import Dims, Kind, NumPy
+from bnlab.runtime.blas import multiply
 from bnlab.runtime.interface import Bound
-from bnlab.runtime.kinds import Dims, Kind, NumPy
 from bnlab.runtime.launches import LaunchList, by_alignment
-from bnlab.runtime.products import multiply
 
 # The emulated device is sized like a T4, with the shared memory that every GPU grants unasked.
 FACTS = {"sms": 40, "shared_bytes": 48 << 10, "cache_bytes": 4 << 20, "aligned": 1}

@@ -14,9 +14,9 @@ from bnlab.codegen import render
 from bnlab.codegen.program import Buffer, Program, Real, Target
 from bnlab.errors import KernelError
 from bnlab.optional import require
-from bnlab.runtime import cublas, devices, nvrtc
+from bnlab.runtime.arrays.libraries import CuPy, Dims, Kind
+from bnlab.runtime.cuda import cublas, devices, nvrtc
 from bnlab.runtime.interface import Bound
-from bnlab.runtime.kinds import CuPy, Dims, Kind
 from bnlab.runtime.launches import LaunchList, Resolved, by_alignment
 
 _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8  # CUfunction_attribute

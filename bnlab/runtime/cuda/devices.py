@@ -12,7 +12,7 @@ from typing import Any
 
 from bnlab.errors import BackendError
 from bnlab.optional import require
-from bnlab.runtime import nvrtc
+from bnlab.runtime.cuda import nvrtc
 
 _WITHOUT = "With no GPU, backend='emulator' runs the same CUDA text, and backend='cpu' is fast."
 # cudaDeviceAttr
