@@ -97,11 +97,12 @@ def check(
             entries = plan(taken) if taken else [entry for entry in entries if entry.group == "ranks"]
         report.ranks = tuple(sorted({len(e.case.shape) for e in entries if e.group in ("ranks", "given")}))
         conventions.settle_third(lab, entries[0].case)
+        wanted = convention or (cases[0].convention if cases else target.convention)
         if mode == "running":
-            entries = _settle(
-                lab, entries, convention or (cases[0].convention if cases else target.convention), report
-            )
+            entries = _settle(lab, entries, wanted, report)
         _examine(lab, entries, report, progress)
+    if report.convention and not wanted:
+        report.convention = conventions.reconsider(report.convention, report.findings)
     return report
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from bnlab.verify.cases import Case
 from bnlab.verify.diagnosis import Finding
 from bnlab.verify.evidence import Evidence
+from bnlab.verify.faults.moments import BIASED, REVERSED, UNBIASED
 from bnlab.verify.lab import Lab
 from bnlab.verify.modes import CONVENTIONS, describe_convention
 from bnlab.verify.search import search
@@ -34,6 +35,20 @@ def settle_running(lab: Lab, probe: Case, wanted: str | None) -> tuple[str, Find
     return found, Finding([objection], probe.but(convention=wanted or "onnx"))
 
 
+def reconsider(convention: str, findings: list[Finding]) -> str:
+    """Several faults can hide the convention. Drops the causes that only say that it follows another."""
+    causes = {cause for finding in findings for cause in finding.causes}
+    old, unbiased = CONVENTIONS[convention]
+    traits = (old != (REVERSED in causes), unbiased != (BIASED in causes or UNBIASED in causes))
+    other = next(name for name, theirs in CONVENTIONS.items() if theirs == traits)
+    if other == "mixed" or causes <= {REVERSED, BIASED, UNBIASED}:
+        return convention
+    for finding in findings:
+        finding.causes = [cause for cause in finding.causes if cause not in (REVERSED, BIASED, UNBIASED)]
+    findings[:] = [finding for finding in findings if finding.causes]
+    return other
+
+
 def objection_to(found: str, wanted: str | None) -> str | None:
     if wanted not in (None, found):
         assert wanted is not None
@@ -55,7 +70,7 @@ def nearest(evidence: Evidence) -> str:
         views.sort(key=lambda view: (len(view.wrong), view.convention == "mixed"))
         for deep, view in itertools.product((False, True), views):
             match = search([view], [view], deep=deep, pairs=False)
-            if match and "1 - momentum is used" not in match.faults[0].text:
+            if match and match.faults[0].text != REVERSED:
                 return view.convention
     return views[0].convention
 

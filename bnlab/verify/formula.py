@@ -31,7 +31,7 @@ def evaluate(mode: str, inputs: Inputs, convention: str, faults: Iterable[Fault]
     try:
         with np.errstate(all="ignore"):
             return Formula(mode, inputs, convention, faults).outputs()
-    except (ValueError, IndexError, KeyError, ZeroDivisionError):
+    except (ValueError, TypeError, LookupError, ArithmeticError):
         return None
 
 

@@ -45,10 +45,14 @@ def served(lab: Lab, plain: Case) -> tuple[tuple[int, ...], list[str]]:
 
 def misplaces_parameters(lab: Lab, plain: Case) -> bool:
     """Code for (N, C) knows nothing of planes. This does, and only lays scale or bias on the last axis."""
+    if "raises" not in _try(lab, plain.but(shape=_PROBES[4][0])).symptoms:
+        return False
     for shape in ((2, 3, 4, 3), (3, 4, 2, 4)):
         case = plain.but(shape=shape)
         inputs = case.inputs()
-        same = {name: np.full_like(inputs[name], 2) for name in ("scale", "bias") if name in inputs}
+        same = {
+            name: np.full_like(inputs[name], inputs[name][0]) for name in ("scale", "bias") if name in inputs
+        }
         if lab.attempt(case, inputs | same).symptoms or "wrong" not in lab.attempt(case, inputs).symptoms:
             return False
     return True

@@ -116,7 +116,7 @@ def wording(fault: Fault, mode: str) -> str:
     """A fault's words, and the misplaced brackets that come to the same, if there are any."""
     if re.search("eps|^brackets|left out", fault.text):
         return fault.text
-    inputs = Case(mode, (3, 4, 2, 2), eps=0.25, momentum=0.3).inputs()
+    inputs = Case(mode, (5, 4, 2, 4), eps=0.25, momentum=0.3).inputs()
     results = evaluate(mode, inputs, "pytorch", [fault])
     for other in brackets.misplaced(mode) if results else ():
         theirs = evaluate(mode, inputs, "pytorch", [other])

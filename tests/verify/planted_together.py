@@ -56,6 +56,19 @@ def one_pass_only_for_long_sums(x, scale, bias, eps):
     return inference(x, scale, bias, mean, (x * x).mean(0) - mean * mean if len(x) > 1024 else var, eps)
 
 
+@planted("inference", r"^scale and bias are swapped$")
+def swaps_scale_and_bias(x, scale, bias, mean, var, eps):
+    return inference(x, bias, scale, mean, var, eps)
+
+
+@planted("running", r"^(?!.*momentum is reversed)(?=.*never divided)(?=.*last channel)")
+def two_slips_that_hide_the_convention(x, running_mean, running_var, momentum):
+    mean, var = moments(x)
+    return (1 - momentum) * running_mean[-1] + momentum * mean, (
+        1 - momentum
+    ) * running_var + momentum * var * count(x)
+
+
 @planted("train", r"^in the mean, chunks of 20 samples are averaged with equal weight[^|]*$")
 def mean_of_tile_means(x, scale, bias, eps):
     mean = np.mean([x[i : i + 20].mean(axes(x)) for i in range(0, max(len(x), 1), 20)], 0)

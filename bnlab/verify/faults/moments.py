@@ -10,6 +10,11 @@ from bnlab.verify.difference import by_channel
 from bnlab.verify.faults.parts import fault, one, rounded, swap, zero
 from bnlab.verify.formula import Fault, Formula
 
+# Each of these turns one convention for the running statistics into another.
+UNBIASED = "the variance divides by n - 1 (unbiased), not n"
+BIASED = "the variance divides by n (biased), not n - 1"
+REVERSED = "momentum is reversed: 1 - momentum is used"
+
 
 def wrong_axes() -> Iterator[Fault]:
     def over(text: str, keep: Any) -> Fault:
@@ -43,8 +48,8 @@ def wrong_axes() -> Iterator[Fault]:
 
 
 def statistics() -> Iterator[Fault]:
-    yield fault("the variance divides by n - 1 (unbiased), not n", "var count", lambda v, f: f["count"] - 1)
-    yield fault("the variance divides by n (biased), not n - 1", "var count", lambda v, f: f.n)
+    yield fault(UNBIASED, "var count", lambda v, f: f["count"] - 1)
+    yield fault(BIASED, "var count", lambda v, f: f.n)
     yield fault("the variance divides by n + 1", "var count", lambda v, f: f.n + 1)
     yield fault(
         "the variance is corrected by N / (N - 1), with the batch size for the count N*H*W",
@@ -130,7 +135,7 @@ def running() -> Iterator[Fault]:
     both = "mean weight, var weight"
     yield fault("the running statistics are never updated", both, zero)
     yield fault("the running statistics are replaced by the batch's: momentum is ignored", both, one)
-    yield fault("momentum is reversed: 1 - momentum is used", both, lambda v, f: 1 - v)
+    yield fault(REVERSED, both, lambda v, f: 1 - v)
     yield fault("the update is applied twice", both, lambda v, f: 1 - (1 - v) ** 2)
     yield fault(
         "the old value is not decayed: momentum scales only the batch's statistics",

@@ -143,6 +143,9 @@ def slips(mode: str) -> tuple[Fault, ...]:
         found += _shortcuts()
         text = "the root is taken of var and of eps apart: sqrt(var) + sqrt(eps)"
         found.append(fault(text, "std", lambda v, f: np.sqrt(f["var"]) + np.sqrt(f["eps"])))
+        for low in (10.0**-k for k in range(3, 13)):
+            text = f"eps is ignored: the variance is clamped to at least {number(low)} instead"
+            found.append(fault(text, "var + eps", lambda v, f, low=low: np.maximum(f["var"], low)))
     return tuple(found)
 
 
