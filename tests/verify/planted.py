@@ -23,7 +23,7 @@ def registry():
 
     def planted(mode, cause, **options):
         def register(fn):
-            faults[fn.__name__] = Planted(mode, fn, cause, {"budget": 1600} | options)
+            faults[fn.__name__] = Planted(mode, fn, cause, {"budget": 800} | options)
             return fn
 
         return register
@@ -131,7 +131,7 @@ def noisy(x, scale, bias, mean, var, eps, calls=itertools.count()):  # noqa: B00
     return np.nextafter(y, np.inf) if next(calls) % 7 == 0 else y
 
 
-@planted("inference", "stale state")
+@planted("inference", "stale state", budget=1600)
 def caches_parameters(x, scale, bias, mean, var, eps, cache={}):  # noqa: B006
     return inference(x, *cache.setdefault(len(scale), (scale, bias, mean, var)), eps)
 

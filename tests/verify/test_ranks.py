@@ -112,7 +112,7 @@ def never_reshapes_back(x, scale, bias, eps):
 
 
 def forgets_the_width(x, scale, bias, eps):
-    return over((0, 2), x, col(scale, x), col(bias, x), eps)
+    return over((0, 2, *range(3, x.ndim - 1)), x, col(scale, x), col(bias, x), eps)
 
 
 def takes_only_square_planes(x, scale, bias, eps):
@@ -124,7 +124,7 @@ def misspells_a_name_for_planes(x, scale, bias, eps):
 
 
 def has_a_wrong_branch_for_volumes(x, scale, bias, eps):
-    return over({4: (0, 2, 3), 5: (0, 3, 4)}[x.ndim], x, col(scale, x), col(bias, x), eps)
+    return over({4: (0, 2, 3), 5: (0, 2, 3)}[x.ndim], x, col(scale, x), col(bias, x), eps)
 
 
 def divides_by_zero_for_rows(x, scale, bias, eps):
@@ -140,7 +140,7 @@ def divides_by_zero_for_rows(x, scale, bias, eps):
         (forgets_the_width, "axes"),
         (takes_only_square_planes, "not square"),
         (misspells_a_name_for_planes, "NameError"),
-        (has_a_wrong_branch_for_volumes, "only for rank 5"),
+        (has_a_wrong_branch_for_volumes, "axes"),
         (divides_by_zero_for_rows, "ZeroDivisionError"),
     ],
 )

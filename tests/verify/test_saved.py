@@ -51,7 +51,7 @@ def test_cancellation_in_16_bits_is_told_from_a_rounded_mean(dtype):
 
 
 def test_garbage_far_from_zero_is_not_called_cancellation():
-    arrays = run("train", plain.train, Case("train", (6, 7), "offset"))
+    arrays = run("train", plain.train, Case("train", (6, 3), "offset"))
     arrays["y"] = np.sin(37 * arrays["x"]) * 3
     assert "can't tell" in diagnose(arrays, mode="train").causes[0]
 
