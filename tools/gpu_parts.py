@@ -53,7 +53,9 @@ def check(backend, dtype):
     for mode, function in functions.items():
         for strategy in [None] if mode == "inference" else functional.STRATEGIES:
             call = forced(partial(function, backend=backend, poison=True), strategy, used := [])
-            report = bnlab.check(call, mode=mode, dtypes=[dtype], layouts=LAYOUTS, progress=False)
+            report = bnlab.check(
+                call, mode=mode, dtypes=[dtype], layouts=LAYOUTS, ranks=(2, 3, 4, 5), progress=False
+            )
             print(
                 f"{dtype} {mode}, strategy {strategy} in {len(used)} calls:", "pass" if report.ok else report
             )
