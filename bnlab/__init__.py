@@ -12,14 +12,14 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Kernel": "bnlab.kernel",
-    "audit": "bnlab.verify.audit",
+    "audit": "bnlab.verify.models.audit",
     "batch_norm": "bnlab.functional",
     "batch_norm_backward": "bnlab.functional",
     "batch_norm_train": "bnlab.functional",
     "bounds": "bnlab.bounding.bounds",
-    "check": "bnlab.verify.check",
+    "check": "bnlab.verify.suite.check",
     "collapse": "bnlab.bounding.affine",
-    "compare": "bnlab.verify.compare",
+    "compare": "bnlab.verify.comparing.compare",
     "compile": "bnlab.model",
     "cuda_backend": "bnlab.runtime.backends",
     "equations": "bnlab.bounding.affine",

@@ -46,7 +46,7 @@ COMMANDS = {
 
 def measure(backend: str, threads: int, rounds: int) -> list[dict[str, Any]]:
     """Median seconds in fresh processes. Commands include Python's start, and find the compile cache warm."""
-    from bnlab.verify.suite import BUDGET
+    from bnlab.verify.suite.entries import BUDGET
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -28,7 +28,7 @@ def command(
     check_file(model)  # before the slow imports
     from bnlab.cli.inputs import read_inputs
     from bnlab.graph.load import load
-    from bnlab.verify.audit import audit
+    from bnlab.verify.models.audit import audit
 
     arrays = read_inputs(inputs, [value.name or "" for value in load(model).graph.inputs]) if inputs else None
     report = audit(model, arrays, backend=backend)

@@ -70,7 +70,7 @@ def _digits(bound: float, outward: str) -> str:
 
 
 def _limit(text: str) -> Any:
-    from bnlab.verify.files import load_arrays
+    from bnlab.verify.comparing.files import load_arrays
 
     try:
         return [float(part) for part in text.split(",")] if "," in text else float(text)

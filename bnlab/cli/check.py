@@ -69,8 +69,8 @@ def command(
 
 def _run(targets: list[str], live: dict[str, Any], saved: dict[str, Any], common: dict[str, Any]) -> "Report":
     from bnlab.cli.targets import is_saved, load_target
-    from bnlab.verify.check import check
     from bnlab.verify.saved import diagnose
+    from bnlab.verify.suite.check import check
 
     if all(map(is_saved, targets)):
         _refuse(live, "saved arrays")

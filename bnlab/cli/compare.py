@@ -17,6 +17,6 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compare saved arrays, and say where and how they differ. NaN never passes."""
-    from bnlab.verify.compare import compare
+    from bnlab.verify.comparing.compare import compare
 
     finish(compare(actual, expected, rtol=rtol, atol=atol, channel_axis=channel_axis), as_json)

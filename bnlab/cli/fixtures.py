@@ -22,7 +22,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that differ.")] = False,
 ) -> None:
     """Write test inputs, expected outputs and tolerances for another engine's tests."""
-    from bnlab.verify.fixtures import fixture_names, write_fixtures
+    from bnlab.verify.suite.fixtures import fixture_names, write_fixtures
 
     options = given(dtypes=split(dtypes), ranks=split(ranks, int), budget=budget, convention=convention)
     if list_names:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bnlab.errors import InputError
-from bnlab.verify.files import Arrays, Ordered, arrange, load_array, load_arrays
+from bnlab.verify.comparing.files import Arrays, Ordered, arrange, load_array, load_arrays
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> Arrays:

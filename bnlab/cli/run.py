@@ -105,7 +105,7 @@ def command(
 
 
 def _read_expected(path: Path, names: Sequence[str]) -> dict[str, Any]:
-    from bnlab.verify.files import Ordered, arrange, load_arrays
+    from bnlab.verify.comparing.files import Ordered, arrange, load_arrays
 
     found = load_arrays(path, "output")
     if (paired := arrange(Ordered(found) if len(found) == 1 else found, names)) is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from bnlab.errors import InputError
 from bnlab.verify.adapters import CFunction
-from bnlab.verify.files import SUFFIXES
+from bnlab.verify.comparing.files import SUFFIXES
 
 _MODULE = "bnlab_checked"
 _REFUSED = (".pkl", ".pickle", ".pt", ".pth")  # the reader says why

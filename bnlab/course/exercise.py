@@ -16,7 +16,7 @@ from bnlab.kernel import Accesses, Kernel
 from bnlab.runtime.backends import cuda_backend
 from bnlab.runtime.emulator.source import code_of
 from bnlab.show import Code, Displayable, Document, Report, Text
-from bnlab.verify.compare import compare
+from bnlab.verify.comparing.compare import compare
 
 UNWRITTEN = np.float32(-7777)
 _SOLUTION = re.compile(r"  // SOLUTION\n(.*?)  // END\n", re.DOTALL)

@@ -12,7 +12,7 @@ import numpy as np
 from bnlab.kernel import Accesses, Kernel
 from bnlab.runtime.backends import cuda_backend
 from bnlab.show import COLORS, Displayable, Document, Report, Table, Text, figure, verdict
-from bnlab.verify.compare import compare
+from bnlab.verify.comparing.compare import compare
 
 CHECKED = (3, 5, 1128)  # no size divides another, or a block
 RECORDED = (2, 4, 4096)

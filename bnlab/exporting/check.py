@@ -18,7 +18,7 @@ from bnlab.exporting.example import Example, Flat
 from bnlab.exporting.places import first_line
 from bnlab.magnitudes import scale_of
 from bnlab.runtime.arrays import to_numpy
-from bnlab.verify import rounding
+from bnlab.verify.tolerance import from_outputs
 
 Arrays = list[np.ndarray]
 _NUDGES = 6  # runs that measure how rounding moves the outputs
@@ -104,7 +104,7 @@ def _difference(example: Example, actual: Any, expected: Arrays, noise: Callable
         if (a.shape, a.dtype) != (e.shape, e.dtype):
             return f"{name} is {a.dtype} {a.shape}, not {e.dtype} {e.shape}"
         # ONNX keeps attributes such as epsilon in float32, so a float64 graph is no more exact than that.
-        allowed, _ = rounding.allowed(a, e, FLOAT32 if e.dtype == FLOAT64 else None)
+        allowed, _ = from_outputs.allowed(a, e, FLOAT32 if e.dtype == FLOAT64 else None)
         if (wrong := (error := _distance(a, e)) > allowed).any():
             moved = noise()[i]
             if e.dtype in FLOATS and moved.any():  # a few runs may leave one element still by chance

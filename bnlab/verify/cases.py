@@ -9,10 +9,10 @@ import numpy as np
 from bnlab import reference
 from bnlab.dtypes import FLOATS, compute_type
 from bnlab.errors import InputError
-from bnlab.verify import data, modes
-from bnlab.verify.difference import Array
-from bnlab.verify.layouts import LAYOUTS
-from bnlab.verify.modes import MODES, TENSORS, one_of
+from bnlab.verify.comparing.difference import Array
+from bnlab.verify.suite import data, modes
+from bnlab.verify.suite.layouts import LAYOUTS
+from bnlab.verify.suite.modes import MODES, TENSORS, one_of
 
 DTYPES = {dtype.name: dtype for dtype in FLOATS}
 

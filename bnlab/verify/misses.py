@@ -10,14 +10,14 @@ import numpy as np
 from bnlab.dtypes import FLOAT32
 from bnlab.errors import InputError
 from bnlab.show import Document, Heading, Report, Table, Text
-from bnlab.verify.difference import Array
-from bnlab.verify.evidence import Evidence
-from bnlab.verify.faults import loops, named
-from bnlab.verify.faults.parts import fault
-from bnlab.verify.formula import Fault, Formula, evaluate
-from bnlab.verify.modes import CONVENTIONS, MODES, Inputs, expected, mode_named, one_of
+from bnlab.verify.comparing.difference import Array
+from bnlab.verify.diagnosis.evidence import Evidence
+from bnlab.verify.diagnosis.faults import loops, named
+from bnlab.verify.diagnosis.faults.builders import fault
+from bnlab.verify.diagnosis.formula import Fault, Formula, evaluate
 from bnlab.verify.saved import Source, read_run
-from bnlab.verify.suite import suite
+from bnlab.verify.suite.entries import suite
+from bnlab.verify.suite.modes import CONVENTIONS, MODES, Inputs, expected, mode_named, one_of
 
 Observe = Callable[[Sequence[Array]], Mapping[str, Array]]
 

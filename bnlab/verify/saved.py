@@ -11,14 +11,15 @@ import numpy as np
 from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS
 from bnlab.errors import InputError
 from bnlab.show import Document, Report, Text
-from bnlab.verify import cancellation, clues, conventions
-from bnlab.verify.compare import difference_blocks, host_array
-from bnlab.verify.difference import Array, Difference
-from bnlab.verify.evidence import DRIFT, Evidence
-from bnlab.verify.files import load_arrays
-from bnlab.verify.modes import CONVENTIONS, MODES, TENSORS, describe_convention, mode_named, one_of
-from bnlab.verify.names import canonical
-from bnlab.verify.search import alternatives, wording
+from bnlab.verify.comparing.compare import difference_blocks, host_array
+from bnlab.verify.comparing.difference import Array, Difference
+from bnlab.verify.comparing.files import load_arrays
+from bnlab.verify.diagnosis import cancellation, hints
+from bnlab.verify.diagnosis.evidence import DRIFT, Evidence
+from bnlab.verify.diagnosis.search import alternatives, wording
+from bnlab.verify.suite import conventions
+from bnlab.verify.suite.modes import CONVENTIONS, MODES, TENSORS, describe_convention, mode_named, one_of
+from bnlab.verify.suite.names import canonical
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _DEFAULTS = {"eps": 1e-5, "momentum": None}
@@ -99,12 +100,12 @@ def _causes(evidence: Evidence) -> tuple[list[str], list[str]]:
     if matches := alternatives(evidence, several=not cancels):
         rivals = [fault.text for faults in matches[1:] for fault in faults if fault not in matches[0]]
         return [wording(fault, evidence.mode) for fault in matches[0]], rivals
-    if lost := clues.lost_mean(evidence):
+    if lost := hints.lost_mean(evidence):
         return [lost], []
     if dtype is not None and cancels:
         return [cancellation.words(dtype, evidence)], []
-    text, known = clues.describe([evidence])
-    return [text if known else clues.guesswork(text, [evidence])], []
+    text, known = hints.describe([evidence])
+    return [text if known else hints.guesswork(text, [evidence])], []
 
 
 def read_run(

@@ -14,7 +14,7 @@ import bnlab
 from bnlab import onnx_backend, peers
 from bnlab.codegen.operators import OPERATORS
 from bnlab.dtypes import FLOATS
-from bnlab.verify.files import load_array
+from bnlab.verify.comparing.files import load_array
 
 
 def exclusion(case):

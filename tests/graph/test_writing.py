@@ -12,7 +12,7 @@ from bnlab.bench import record
 from bnlab.errors import InputError
 from bnlab.graph.writing import write_files
 from bnlab.show.progress import progress_bar
-from bnlab.verify.fixtures import fixture_names, write_fixtures
+from bnlab.verify.suite.fixtures import fixture_names, write_fixtures
 from tests.graph.builders import Net
 from tests.verify import plain
 

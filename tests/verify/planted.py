@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bnlab.verify.traits import poisoned
+from bnlab.verify.comparing.patterns import poisoned
 from tests.verify import plain
 from tests.verify.plain import axes, col, count, inference, moments
 

@@ -9,8 +9,8 @@ from bnlab.runtime import cxx
 from bnlab.verify.adapters import CFunction
 from bnlab.verify.adapters.launch import launch_rule
 from bnlab.verify.cases import Case
-from bnlab.verify.modes import MODES
 from bnlab.verify.starters import starter
+from bnlab.verify.suite.modes import MODES
 from tests.verify import plain
 
 SMALL = ("--budget", "200")
@@ -79,7 +79,7 @@ def test_bad_targets_exit_with_2(cli, tmp_path, name, text, target, words):
     ],
 )
 def test_a_c_function_may_crash_overrun_or_hang(line, words, monkeypatch):
-    monkeypatch.setattr("bnlab.verify.lab._PATIENCE", 0.0)
+    monkeypatch.setattr("bnlab.verify.suite.runner._PATIENCE", 0.0)
     source = starter(".c").replace("const int64_t count", f"{line} const int64_t count")
     report = bnlab.check(CFunction(library(source), "batch_norm", timeout=2), budget=128)
     assert words in report.causes[0]

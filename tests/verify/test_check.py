@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import bnlab
-from bnlab.verify import data
 from bnlab.verify.cases import Case
-from bnlab.verify.difference import by_channel
-from bnlab.verify.formula import evaluate
-from bnlab.verify.layouts import LAYOUTS
-from bnlab.verify.modes import MODES
-from bnlab.verify.suite import HUGE, suite
+from bnlab.verify.comparing.difference import by_channel
+from bnlab.verify.diagnosis.formula import evaluate
+from bnlab.verify.suite import data
+from bnlab.verify.suite.entries import HUGE, suite
+from bnlab.verify.suite.layouts import LAYOUTS
+from bnlab.verify.suite.modes import MODES
 from tests.verify import plain
 from tests.verify.planted import FAULTS
 

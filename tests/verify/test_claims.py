@@ -9,14 +9,14 @@ import pytest
 import bnlab
 from bnlab.verify.adapters.target import FunctionTarget
 from bnlab.verify.cases import Case
-from bnlab.verify.claims import WrongFormula, survivor
-from bnlab.verify.faults import brackets, named
-from bnlab.verify.formula import evaluate
-from bnlab.verify.fresh import Fresh
-from bnlab.verify.lab import Lab
-from bnlab.verify.modes import MODES
-from bnlab.verify.subject import Subject
-from bnlab.verify.suite import suite
+from bnlab.verify.diagnosis.claims import WrongFormula, survivor
+from bnlab.verify.diagnosis.faults import brackets, named
+from bnlab.verify.diagnosis.formula import evaluate
+from bnlab.verify.diagnosis.new_cases import NewCases
+from bnlab.verify.suite.calling import Caller
+from bnlab.verify.suite.entries import suite
+from bnlab.verify.suite.modes import MODES
+from bnlab.verify.suite.runner import Runner
 from tests.verify import plain
 
 
@@ -40,12 +40,12 @@ def test_a_condition_holds_at_every_size(seed):
 
 def stands(fn, words):
     fault = next(fault for fault in named("inference") if fault.text.startswith(words))
-    lab = Lab(Subject(FunctionTarget(fn, "inference", "numpy"), "inference"), 1000)
+    runner = Runner(Caller(FunctionTarget(fn, "inference", "numpy"), "inference"), 1000)
     example = Case("inference", (3, 5, 2, 4), "small variance")
-    assert lab.evidence(example).wrong
-    assert lab.evidence(example).explained_by((fault,))
+    assert runner.evidence(example).wrong
+    assert runner.evidence(example).explained_by((fault,))
     claims = iter([WrongFormula((fault,), example)])
-    return bool(survivor(lambda: next(claims, None), lab, Fresh(suite("inference", budget=1000), 1000)))
+    return bool(survivor(lambda: next(claims, None), runner, NewCases(suite("inference", budget=1000), 1000)))
 
 
 def test_a_formula_that_fits_one_case_by_luck_is_refuted():

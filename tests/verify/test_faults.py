@@ -3,7 +3,7 @@ import re
 import pytest
 
 import bnlab
-from bnlab.verify.diagnosis import Diagnosis
+from bnlab.verify.diagnosis.findings import Diagnosis
 from bnlab.verify.starters import starter
 from tests.verify import planted, planted_again, planted_together
 from tests.verify.planted_cuda import CUDA_FAULTS

@@ -7,7 +7,7 @@ import pytest
 
 import bnlab
 from bnlab.dtypes import BFLOAT16
-from bnlab.verify.files import load_array, load_arrays
+from bnlab.verify.comparing.files import load_array, load_arrays
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 

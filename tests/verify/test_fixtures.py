@@ -9,11 +9,11 @@ import bnlab
 from bnlab import peers
 from bnlab.runtime import cxx
 from bnlab.verify.cases import Case
-from bnlab.verify.files import load_array, load_arrays
-from bnlab.verify.fixtures import write_fixtures
+from bnlab.verify.comparing.files import load_array, load_arrays
 from bnlab.verify.misses import misses, published_misses
-from bnlab.verify.modes import MODES
-from bnlab.verify.node_model import ONNX_MODES
+from bnlab.verify.suite.fixtures import write_fixtures
+from bnlab.verify.suite.modes import MODES
+from bnlab.verify.suite.node_model import ONNX_MODES
 from tests.verify import plain
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import bnlab
 from bnlab import peers
-from bnlab.verify.modes import MODES
+from bnlab.verify.suite.modes import MODES
 from tests.verify import plain
 from tests.verify.unusual import RIGHT
 

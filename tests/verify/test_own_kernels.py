@@ -8,7 +8,7 @@ import bnlab
 from bnlab.errors import InputError
 from bnlab.functional import STRATEGIES
 from bnlab.verify.cases import DTYPES
-from bnlab.verify.modes import MODES
+from bnlab.verify.suite.modes import MODES
 
 SUMMING = [(mode, s) for mode in MODES if mode != "inference" for s in (None, *STRATEGIES)]
 

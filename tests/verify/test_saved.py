@@ -5,8 +5,8 @@ import pytest
 
 import bnlab
 from bnlab.verify.cases import Case
-from bnlab.verify.modes import MODES
 from bnlab.verify.saved import diagnose
+from bnlab.verify.suite.modes import MODES
 from tests.verify import plain
 from tests.verify.planted import FAULTS
 from tests.verify.planted_together import (

@@ -11,13 +11,13 @@ from bnlab.dtypes import FLOATS, compute_type
 from bnlab.errors import InputError, KernelError
 from bnlab.runtime.backends import cuda_backend
 from bnlab.runtime.emulator.limits import check_launch
-from bnlab.verify import traits
 from bnlab.verify.adapters.launch import Cap, caps, grid_of, launch_rule
 from bnlab.verify.adapters.target import PointerTarget, sizes_of
 from bnlab.verify.cases import DTYPES, Case
-from bnlab.verify.modes import MODES, TENSORS, one_of
-from bnlab.verify.names import canonical
-from bnlab.verify.suite import Entry, fit
+from bnlab.verify.comparing import patterns
+from bnlab.verify.suite.entries import Entry, fit
+from bnlab.verify.suite.modes import MODES, TENSORS, one_of
+from bnlab.verify.suite.names import canonical
 
 # Just past the limit of grid.y. More would be slow to emulate.
 _EMULATOR_BUDGET = 1 << 16
@@ -110,7 +110,7 @@ class KernelTarget(PointerTarget):
         if results is None:
             return "running_mean" if (arrays[1] == 1).any() else None
         written = zip(mode.outputs, results, strict=True)
-        return next((name for name, a in written if a is not None and traits.is_poison(a).any()), None)
+        return next((name for name, a in written if a is not None and patterns.is_poison(a).any()), None)
 
 
 def _nchw(case: Case) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from bnlab.errors import InputError
 from bnlab.verify.adapters.target import sizes_of
-from bnlab.verify.names import canonical
+from bnlab.verify.suite.names import canonical
 
 Rule = Callable[[tuple[int, ...]], tuple[Any, ...]]  # shape -> (grid, block[, shared bytes])
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from bnlab.errors import KernelError
-from bnlab.verify import traits
 from bnlab.verify.adapters.target import PointerTarget, SetupError, Target
 from bnlab.verify.cases import Case
-from bnlab.verify.modes import MODES
+from bnlab.verify.comparing import patterns
+from bnlab.verify.suite.modes import MODES
 
 _MARGIN = 1024  # poisoned elements on each side of every array
 
@@ -44,7 +44,7 @@ class _LibraryTarget(PointerTarget):
         outputs = () if case.mode == "running" else self.mode.outputs
         arrays = {name: values[name] for name in self.mode.inputs + outputs}
         margins = {
-            name: traits.poisoned((_MARGIN,), a.dtype).tobytes()
+            name: patterns.poisoned((_MARGIN,), a.dtype).tobytes()
             for name, a in arrays.items()
             if a is not None
         }
@@ -66,7 +66,7 @@ class _LibraryTarget(PointerTarget):
         return [
             name
             for name in outputs
-            if name not in ("mean", "var", "inv_std") or not traits.is_poison(values[name]).all()
+            if name not in ("mean", "var", "inv_std") or not patterns.is_poison(values[name]).all()
         ]
 
     def close(self) -> None:

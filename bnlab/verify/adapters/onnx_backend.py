@@ -7,10 +7,10 @@ import onnx
 
 from bnlab.verify.adapters.target import Target
 from bnlab.verify.cases import Case
-from bnlab.verify.difference import Array
-from bnlab.verify.modes import MODES, one_of
-from bnlab.verify.node_model import OPSET, node_feeds, node_model, require_onnx_mode
-from bnlab.verify.suite import Entry
+from bnlab.verify.comparing.difference import Array
+from bnlab.verify.suite.entries import Entry
+from bnlab.verify.suite.modes import MODES, one_of
+from bnlab.verify.suite.node_model import OPSET, node_feeds, node_model, require_onnx_mode
 
 _OLDER = (6, 7, 9, 13, 14)  # each spells the mode in its own way
 

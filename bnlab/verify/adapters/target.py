@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from bnlab.errors import InputError
-from bnlab.verify import traits
 from bnlab.verify.cases import Case
-from bnlab.verify.difference import Array
-from bnlab.verify.layouts import LAYOUTS
-from bnlab.verify.modes import MODES, TENSORS, one_of
-from bnlab.verify.suite import BUDGET, RANKS, Entry
+from bnlab.verify.comparing import patterns
+from bnlab.verify.comparing.difference import Array
+from bnlab.verify.suite.entries import BUDGET, RANKS, Entry
+from bnlab.verify.suite.layouts import LAYOUTS
+from bnlab.verify.suite.modes import MODES, TENSORS, one_of
 
 ARRAYS = {
     "numpy": "NumPy arrays",
@@ -110,7 +110,7 @@ class PointerTarget(Target):
                 return None
             dtype = np.dtype(np.float32) if vector is None else vector.dtype
             for name in mode.outputs:
-                values[name] = traits.poisoned(
+                values[name] = patterns.poisoned(
                     *((x.shape, x.dtype) if name in TENSORS else (case.shape[1:2], dtype))
                 )
             present = self.run(case, values)

@@ -8,7 +8,7 @@ import jinja2
 
 from bnlab.errors import InputError
 from bnlab.graph.writing import write_files
-from bnlab.verify.modes import mode_named
+from bnlab.verify.suite.modes import mode_named
 
 _TEMPLATES = {".py": "starter.py.j2", ".cu": "native.j2", ".c": "native.j2"}
 

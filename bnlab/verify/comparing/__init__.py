@@ -1,0 +1,1 @@
+"""Comparing arrays: reading them, measuring how they differ, and saying where."""

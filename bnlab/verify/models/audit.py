@@ -1,0 +1,159 @@
+"""`bnlab.audit`: what is wrong, or worth knowing, about the BatchNorm nodes of any ONNX model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from bnlab.errors import InputError, ModelError
+from bnlab.graph import foldable
+from bnlab.graph.batchnorm import is_batch_norm
+from bnlab.graph.constants import Array, Constants
+from bnlab.graph.load import Source, inline_functions, load
+from bnlab.graph.nodes import every_node, name_of, title
+from bnlab.graph.shape_inference import Inferred
+from bnlab.verify.comparing.difference import Difference
+from bnlab.verify.models import static_checks
+from bnlab.verify.models.coverage import Coverage
+from bnlab.verify.models.report import AuditReport, Finding, Layer
+
+__all__ = ["AuditReport", "Finding", "Layer", "audit"]
+
+_TAG = "bnlab.layer"  # follows a node through inlining
+
+
+def audit(source: Source, inputs: Any = None, module: Any = None, *, backend: str = "auto") -> AuditReport:
+    """List each BatchNormalization node, and find its faults. `report.ok` is false only for errors.
+
+    With `inputs` ({name: array}, or arrays in the graph's order), every top-level node also runs through
+    the generated kernels of `backend`, on its real activations. With the PyTorch `module` too, the
+    outputs are compared, and a finding names the first node where the two part, and the cause.
+    """
+    if module is not None and inputs is None:
+        raise InputError("Comparing with a module needs data to run both on. Pass inputs= too.")
+    model = load(source)
+    feeds = None if inputs is None else _bind(model.graph, inputs)
+    inferred = Inferred(model)
+    constants = Constants(inferred)
+    layers, findings = _list_layers(model, inferred, constants)
+
+    # A node in a function is examined once for each call, with that call's parameters.
+    originals = [node for node, _, _ in every_node(model) if is_batch_norm(node)]
+    if model.functions:
+        try:
+            inline_functions(model)
+        except ModelError as error:
+            findings.append(Finding("note", "not_run", None, str(error)))
+        inferred = Inferred(model)
+        constants = Constants(inferred)
+    instances: dict[ir.Node, Layer] = {}
+    unseen = dict(enumerate(layers))
+    for node in (node for node, _, _ in every_node(model) if is_batch_norm(node)):
+        index = int(node.metadata_props[_TAG])
+        instances[node] = (
+            unseen.pop(index) if index in unseen else replace(layers[index], parameter_shapes={})
+        )
+    instances |= {originals[index]: layer for index, layer in unseen.items()}
+    for node, layer in instances.items():
+        findings += static_checks.examine(layer, node, inferred, constants)
+
+    outputs, of_module = list[Difference](), Coverage()
+    if feeds is not None:
+        # Imported here, since an audit with no inputs needs no compiler and no onnxruntime.
+        from bnlab.runtime.backends import resolve
+
+        backend = str(resolve(backend).name)
+        top = {node: layer for node, layer in instances.items() if node.graph is model.graph}
+        outputs = _run(model, feeds, top, module, backend, findings, of_module)
+    coverage = Coverage()
+    coverage.of_layers(layers, feeds is not None)
+    if module is None:
+        of_module.not_examined.append("the other operators and the outputs (no module was given)")
+    return AuditReport(
+        layers,
+        sorted(dict.fromkeys(findings), key=lambda f: (f.severity != "error", f.kind == "not_folded")),
+        backend if any(layer.error is not None for layer in layers) else None,
+        outputs,
+        coverage.examined + of_module.examined,
+        coverage.not_examined + of_module.not_examined,
+    )
+
+
+def _list_layers(
+    model: ir.Model, inferred: Inferred, constants: Constants
+) -> tuple[list[Layer], list[Finding]]:
+    decisions = foldable.decide(model, inferred, constants)
+    layers: list[Layer] = []
+    findings = []
+    for node, scope, opset in every_node(model):
+        if (decision := decisions.get(node)) is None:
+            continue
+        node.metadata_props[_TAG] = str(len(layers))
+        layers.append(
+            Layer(name_of(node), scope, opset, None if isinstance(decision, str) else title(decision.node))
+        )
+        if isinstance(decision, str):
+            findings.append(layers[-1].finding("note", "not_folded", "It can't be folded.", decision))
+    if not layers:
+        message = (
+            "The model has no BatchNormalization node. If it had any, the exporter probably folded them."
+        )
+        remedy = "To keep them, export with bnlab.export, or with torch.onnx.export(..., optimize=False)."
+        findings.append(Finding("note", "no_batch_norm", None, message, remedy))
+    return layers, findings
+
+
+def _run(
+    model: ir.Model,
+    feeds: dict[ir.Value, Array],
+    nodes: dict[ir.Node, Layer],
+    module: Any,
+    backend: str,
+    findings: list[Finding],
+    coverage: Coverage,
+) -> list[Difference]:
+    """Run the nodes, and add to `findings`. Returns how the outputs differ from the module's."""
+    from bnlab.verify.models import runtime_checks
+    from bnlab.verify.models.activations import Activations
+    from bnlab.verify.models.module_layers import ModuleRun
+    from bnlab.verify.models.module_outputs import compare_outputs
+
+    named = {value.name or "": array for value, array in feeds.items()}
+    module_run = None if module is None else ModuleRun(module, named)
+    activations = Activations(model, feeds, nodes, list(model.graph.outputs) if module_run else ())
+    for seen in runtime_checks.run(activations, nodes, backend, findings):
+        if module_run is not None:
+            module_run.compare(seen)
+        del seen
+    if module_run is None:
+        return []
+    outputs = compare_outputs(model, activations, module_run.outputs, module, named)
+    findings[:0] = module_run.findings(outputs, len(nodes))
+    why = "no layer of it is like them, or an earlier one differs"
+    coverage.add(
+        "{} against the module's layers",
+        len(module_run.agreed) + bool(module_run.parting),
+        len(nodes),
+        why=why,
+    )
+    coverage.of_outputs(outputs.compared, len(model.graph.outputs), outputs.left)
+    return outputs.compared
+
+
+def _bind(graph: ir.Graph, inputs: Any) -> dict[ir.Value, Array]:
+    from bnlab.codegen.signature import signature_of
+    from bnlab.verify.comparing.compare import host_array
+
+    names = [value.name for value in graph.inputs]
+    if not isinstance(inputs, Mapping):
+        given = list(inputs) if isinstance(inputs, tuple | list) else [inputs]
+        inputs = dict(zip(names, given, strict=True)) if len(given) == len(names) else dict(enumerate(given))
+    if set(inputs) != set(names):
+        raise InputError(
+            f"The model's inputs are {names}, but these were given: {list(inputs)}. Pass one array each."
+        )
+    arrays = [x if isinstance(x := inputs[n], np.ndarray) else host_array(x, f"Input {n!r}") for n in names]
+    signature_of(graph).bind([(array.shape, array.dtype) for array in arrays])
+    return dict(zip(graph.inputs, arrays, strict=True))

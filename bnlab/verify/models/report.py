@@ -1,0 +1,158 @@
+"""What an audit finds, as plain data."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from bnlab.graph.constants import Array
+from bnlab.graph.nodes import Dims
+from bnlab.show import Document, Heading, Report, Table, Text
+from bnlab.verify.comparing.difference import Difference
+
+_SHOWN = 200  # rows of a display; to_dict() has them all
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Literal["error", "note"]
+    kind: str
+    node: str | None  # None: about the whole model
+    message: str
+    remedy: str = ""
+    channels: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        where = "" if self.node is None else f" in {self.node!r}"
+        return f"{self.severity} ({self.kind}){where}: {self.message} {self.remedy}".rstrip()
+
+
+@dataclass
+class Layer:
+    """One BatchNormalization node. What the model or the inputs leave unknown is None."""
+
+    name: str
+    scope: str  # the subgraph or function that holds it; "" at the top level
+    opset: int
+    folds_into: str | None
+    meaning: str | None = None
+    mode: str | None = None
+    eps: float | None = None
+    momentum: float | None = None
+    dtype: str | None = None
+    shape: Dims | None = None
+    parameter_shapes: dict[str, Dims | None] = field(default_factory=dict)
+    # The largest difference from float64, as a share of the largest output.
+    error: float | None = None
+    onnxruntime_error: float | None = None
+    # One float64 value a channel: scale, bias, mean and var; with inputs, batch_mean and batch_var too.
+    values: dict[str, Array] = field(default_factory=dict, repr=False)
+
+    def finding(
+        self, severity: Literal["error", "note"], kind: str, message: str, remedy: str, where: Any = None
+    ) -> Finding:
+        """`where` marks the channels at fault; `{}` in the message then lists them."""
+        if where is None:
+            return Finding(severity, kind, self.name, message, remedy)
+        channels = np.flatnonzero(where).tolist()
+        listed = ", ".join(map(str, channels[:8])) + ", ..." * (len(channels) > 8)
+        text = f"channel {listed}" if len(channels) == 1 else f"{len(channels)} channels ({listed})"
+        return Finding(severity, kind, self.name, message.replace("{}", text), remedy, tuple(channels))
+
+
+@dataclass(frozen=True)
+class AuditReport(Report):
+    layers: list[Layer]
+    findings: list[Finding]
+    backend: str | None  # what ran the generated kernels; None if nothing ran
+    outputs: list[Difference]  # from the module's
+    examined: list[str]
+    not_examined: list[str]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def plot(self) -> Any:
+        """Variances against eps and, if there were inputs, the fit of the statistics and the errors."""
+        from bnlab.show.audit import plot_audit
+
+        return plot_audit(self.layers)
+
+    def document(self) -> Document:
+        ran = sum(layer.error is not None for layer in self.layers)
+        meanings = Counter(layer.meaning for layer in self.layers if layer.meaning)
+        return Document(
+            f"Audit of {count(len(self.layers), 'BatchNormalization node')}",
+            self._verdict(),
+            f"Examined: {'; '.join(self.examined)}." if self.examined else None,
+            f"Not examined: {'; '.join(self.not_examined)}.",
+            *(Text(f"{count(n, 'node')} of {meaning}.", "muted") for meaning, n in meanings.items()),
+            Text(
+                f"{count(ran, 'node')} ran on the {self.backend} back end. Errors are from float64, "
+                "as a share of the largest output."
+                if ran
+                else "No kernel ran.",
+                "muted",
+            ),
+            self._layer_table(bool(ran)) if self.layers else None,
+            _more(self.layers),
+            Heading("Findings") if self.findings else None,
+            self._finding_table() if self.findings else None,
+            _more(self.findings),
+        )
+
+    def _verdict(self) -> Text:
+        errors = len(self.errors)
+        counts = f"{count(errors, 'error')} and {count(len(self.findings) - errors, 'note')}"
+        if errors:
+            return Text(f"Failed, with {counts}.", "fail")
+        if not self.examined:
+            return Text("Nothing was examined, so there is no verdict.", "warn")
+        if any(finding.kind == "not_run" for finding in self.findings):
+            return Text(f"Incomplete, with {counts}: part of the model could not be run.", "warn")
+        return Text(f"Passed, with {counts}.", "pass")
+
+    def _layer_table(self, ran: bool) -> Table:
+        columns = ["node", "mode", "eps", "type", "input", "parameters", "folds into"]
+        rows = [
+            [
+                f"{layer.name} ({layer.scope})" if layer.scope else layer.name,
+                *(layer.mode, layer.eps, layer.dtype, _shape(layer.shape)),
+                " ".join(dict.fromkeys(map(_shape, layer.parameter_shapes.values()))),
+                (layer.folds_into or "-").partition(" ")[0],
+                *[layer.error, layer.onnxruntime_error] * ran,
+            ]
+            for layer in self.layers[:_SHOWN]
+        ]
+        return Table(columns + ["bnlab", "onnxruntime"] * ran, rows)
+
+    def _finding_table(self) -> Table:
+        rows = [
+            [
+                Text(f.severity, "fail" if f.severity == "error" else "warn"),
+                f.node,
+                f"{f.message} {f.remedy}".strip(),
+            ]
+            for f in self.findings[:_SHOWN]
+        ]
+        return Table(["", "node", "what and remedy"], rows)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _shape(dims: Dims | None) -> str:
+    return "?" if dims is None else f"({','.join('?' if dim is None else str(dim) for dim in dims)})"
+
+
+def _more(rows: list[Any]) -> str | None:
+    return (
+        f"... and {len(rows) - _SHOWN:,} more, which the JSON report lists." if len(rows) > _SHOWN else None
+    )

@@ -1,0 +1,1 @@
+"""The conformance suite: its cases, running them on someone's BatchNorm, and the verdict."""
