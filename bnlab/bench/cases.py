@@ -11,7 +11,7 @@ from bnlab.errors import InputError
 
 Shape = tuple[int, ...]
 
-# work: tensors moved at the floor, and with no reuse on chip between the two passes
+# work: how many full-size tensors it reads or writes (at the least, and if both passes read from memory)
 TRAFFIC = {
     "inference": (2, 2),
     "train": (2, 3),
@@ -20,7 +20,8 @@ TRAFFIC = {
     "fused_backward": (5, 8),
 }
 NETWORKS = {"marabou": [(1, 2)], "mlp": [(1, 16), (256, 16), (65536, 16)]}
-WORKS = (*TRAFFIC, *NETWORKS, "nn")
+TRAINING_STEPS = {"cnn_step": (64, 3, 32, 32), "resnet18_step": (8, 3, 224, 224)}  # on the CPU only
+WORKS = (*TRAFFIC, *NETWORKS, "nn", *TRAINING_STEPS)
 DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
 LAYOUTS = ("nchw", "nhwc")
 PEERS = {
@@ -39,7 +40,7 @@ SHAPES: list[Shape] = [
     (16, 3, 224, 224),
 ]
 _QUICK: list[Shape] = [(1025, 512), (8, 64, 56, 56)]
-_PAST_L2: Shape = (256, 512, 14, 14)  # larger than any GPU's L2, with channels that are small
+_PAST_L2: Shape = (256, 512, 14, 14)  # larger than any GPU's L2, but one channel fits in shared memory
 _RESNET = [(64, 112), (64, 56), (128, 28), (256, 14), (512, 7)]
 _MOST_ELEMENTS = 2**30
 
@@ -63,7 +64,7 @@ class BenchCase:
 
     @property
     def bytes(self) -> int:
-        """Of one tensor."""
+        """The size of one full tensor, such as x."""
         return math.prod(self.shape) * DTYPES[self.dtype]
 
 
@@ -114,7 +115,8 @@ def grid(
     """The cases to time. Each axis that is given replaces that axis of the quick or the full grid."""
     on_gpu = backend == "cuda"
     own_shapes = [*shapes, *(fresh_shapes(seed, 8 if full else 3, backend) if seed is not None else ())]
-    works = choose(works, WORKS, "work") or (list(TRAFFIC) if own_shapes else WORKS)
+    usual = [work for work in WORKS if work not in TRAINING_STEPS or (full and not on_gpu)]
+    works = choose(works, WORKS, "work") or (list(TRAFFIC) if own_shapes else usual)
     dtypes = choose(dtypes, list(DTYPES), "dtype") or list(DTYPES)[: 2 + on_gpu if full else 1]
     layouts = choose(layouts, LAYOUTS, "layout") or LAYOUTS
     listed = SHAPES + [_PAST_L2] * on_gpu if full else _QUICK
@@ -123,6 +125,12 @@ def grid(
     for work in works:
         if work in NETWORKS:
             cases += [BenchCase(work, shape) for shape in NETWORKS[work] if "float32" in dtypes]
+            continue
+        if work in TRAINING_STEPS:
+            if on_gpu:
+                raise InputError(f"{work} is timed on the cpu back end only.")
+            shape = TRAINING_STEPS[work]
+            cases += [BenchCase(work, shape, layout=layout) for layout in layouts if "float32" in dtypes]
             continue
         chosen = own_shapes or ((resnet if full else resnet[1::2]) if work == "nn" else listed)
         for dtype, layout, shape in itertools.product(dtypes, layouts, chosen):

@@ -23,11 +23,15 @@ class UnsupportedError(Exception):
 
 @dataclass
 class Contest:
-    """`entries` maps a contender to a function that sets up its call."""
+    """`entries` maps a contender to a function that sets up its call.
+
+    The results from index `gradients_from` on have passed back through ReLUs, and are compared in norm.
+    """
 
     expected: Callable[[], Sequence[torch.Tensor]]
     entries: dict[str, Callable[[], TimedCall]]
     strategy: Callable[[], str | None] = lambda: None
+    gradients_from: int | None = None
 
 
 def random_tensor(case: BenchCase, device: str, generator: torch.Generator) -> torch.Tensor:
@@ -40,7 +44,7 @@ def random_tensor(case: BenchCase, device: str, generator: torch.Generator) -> t
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The reset keeps far from the recompile limit, and `fullgraph` makes running eagerly an error."""
+    """Past its recompile limit Dynamo runs eagerly: the reset avoids it, `fullgraph` makes it an error."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)
 
@@ -60,8 +64,14 @@ def worst_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
     for got, want in zip(actual[: len(expected)], expected, strict=True):
         if got.shape != want.shape:
             raise ValueError(f"a result has shape {tuple(got.shape)}, not {tuple(want.shape)}")
-        # On the host, pieces that stay in cache cost a fraction of whole temporaries.
+        # On the CPU, subtract in chunks that fit in cache: it is much faster than one large temporary.
         rows = len(want) if want.is_cuda else max(1, _CHUNK // want[0].numel())
         gaps = [(g - w).abs_().amax() for g, w in zip(got.split(rows), want.split(rows), strict=True)]
         errors.append(torch.stack(gaps).max() / torch.maximum(want.amax(), -want.amin()).clamp(min=1))
+    return torch.stack(errors).max().item()
+
+
+def worst_norm_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """The largest relative L2 error of a result. NaN stays NaN."""
+    errors = [(got - want).norm() / want.norm() for got, want in zip(actual, expected, strict=True)]
     return torch.stack(errors).max().item()

@@ -1,6 +1,7 @@
 """One case: check every contender, then time those that are right."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -8,18 +9,22 @@ from typing import Any
 import torch
 
 from bnlab import torch_private
-from bnlab.bench import networks, operators, timing
-from bnlab.bench.cases import NETWORKS, TRAFFIC, BenchCase, library_of
-from bnlab.bench.contest import Contest, TimedCall, UnsupportedError, tensors, worst_error
+from bnlab.bench import networks, operators, timing, training
+from bnlab.bench.cases import NETWORKS, TRAFFIC, TRAINING_STEPS, BenchCase, library_of
+from bnlab.bench.contest import Contest, TimedCall, UnsupportedError, tensors, worst_error, worst_norm_error
 
-# On top of rounding to the dtype. Peers get more room, since leaving one out would flatter bnlab.
+# Error allowed beyond the dtype's epsilon. Peers get more, since disqualifying one would flatter bnlab.
 _OUR_SLACK, _PEER_SLACK = 1e-5, 1e-2
-_TICKS = 0.03  # seconds by which the kernel's count of CPU time may be off
+# A ReLU input within rounding of zero can have another sign in float64, which changes whole gradient terms.
+_GRADIENT_SLACK = 5e-2
+_TICKS = 0.03  # seconds by which /proc/stat, which counts in scheduler ticks, may be off
 
 
 def _contest(case: BenchCase, device: str) -> Contest:
     if case.work in TRAFFIC:
         return operators.contest(case, device)
+    if case.work in TRAINING_STEPS:
+        return training.contest(case, device)
     return (networks.network if case.work in NETWORKS else networks.layer)(case, device)
 
 
@@ -29,7 +34,7 @@ def warm(case: BenchCase, device: str, peers: Collection[str]) -> None:
     for name in {"bnlab", "torch.compile"} & {"bnlab", *peers} & set(entries):
         try:
             entries[name]()()
-        except Exception:  # `measure` meets it again, and records it
+        except Exception:  # `measure` will hit the same error, and record it
             continue
 
 
@@ -47,14 +52,14 @@ def measure(
         result = results[name] = {}
         try:
             call = make()
-            result["error"] = _checked(name, case, call(), expected)
+            result["error"] = _checked(name, case, call(), expected, contest.gradients_from)
             if name == "torch":
                 result["ran"] = _dispatched(call)
-            samplers[name, "call"] = timing.whole_calls(call, device)
+            samplers[name, "call"] = timing.WholeCalls(call, device)
             if device == "cuda" and case.work in TRAFFIC:
                 samplers[name, "kernel"] = replay = _replay(call, case, TRAFFIC[case.work][0])
                 result["past_l2"] = replay.past_l2
-                for tensor in tensors(replay.results[-1]):  # a graph that missed a launch would look fast
+                for tensor in tensors(replay.results[-1]):  # erased, to catch a graph that missed a launch
                     tensor.fill_(math.nan)
                 replay.graph.replay()
                 _checked(name, case, replay.results[-1], expected)
@@ -63,22 +68,24 @@ def measure(
             absent = isinstance(error, UnsupportedError) or "NOT_SUPPORTED" in str(error)
             result["skipped" if absent else "failed"] = f"{type(error).__name__}: {error}"[:300]
         if device == "cuda":
-            torch.cuda.synchronize()  # an illegal access spoils the process: this ends it, on the right name
+            torch.cuda.synchronize()  # a sticky CUDA error must surface now, to be blamed on this name
     del expected
     starting("copy")
     if case.work == "inference":
         for name, call in timing.copies(case.bytes, device).items():
             results[name] = {}
             if device == "cpu":
-                samplers[name, "call"] = timing.whole_calls(call, device)
+                samplers[name, "call"] = timing.WholeCalls(call, device)
             else:
                 samplers[name, "kernel"] = _replay(call, case, 2, call.args[0].numel())
     elif case.work == "nn" and device == "cpu":
         results["copy"] = {}
-        samplers["copy", "call"] = timing.whole_calls(networks.copying_layer(case), device)
+        samplers["copy", "call"] = timing.WholeCalls(networks.copying_layer(case), device)
     start, others = time.perf_counter(), timing.others_cpu_seconds()
     for (name, clock), found in timing.interleave(samplers, rounds, lambda key: starting(key[0])).items():
         results[name][clock] = found
+        if device == "cpu" and isinstance(sampler := samplers[name, clock], timing.WholeCalls):
+            results[name]["page_faults"] = round(statistics.median(sampler.page_faults))
     busy = (timing.others_cpu_seconds() - others - _TICKS) / (time.perf_counter() - start)
     starting("bnlab")
     strategy = contest.strategy() if "call" in results["bnlab"] else None
@@ -90,8 +97,21 @@ def _replay(call: TimedCall, case: BenchCase, traffic: int, elements: int | None
     return timing.Replay(call, elements or math.prod(case.shape), traffic * case.bytes, l2_bytes)
 
 
-def _checked(name: str, case: BenchCase, result: Any, expected: Sequence[torch.Tensor]) -> float:
-    error = worst_error(tensors(result), expected)
+def _checked(
+    name: str,
+    case: BenchCase,
+    result: Any,
+    expected: Sequence[torch.Tensor],
+    gradients_from: int | None = None,
+) -> float:
+    actual = tensors(result)
+    if gradients_from is not None:
+        error = worst_norm_error(actual[gradients_from:], expected[gradients_from:])
+        if not error <= _GRADIENT_SLACK:
+            raise ValueError(
+                f"wrong gradient: off by {error:.3g} of its norm, and {_GRADIENT_SLACK} is allowed"
+            )
+    error = worst_error(actual, expected[:gradients_from])
     limit = torch.finfo(getattr(torch, case.dtype)).eps
     limit = limit + _OUR_SLACK if library_of(name) == "bnlab" else 2 * limit + _PEER_SLACK
     if not error <= limit:

@@ -76,7 +76,7 @@ def layer(case: BenchCase, device: str) -> Contest:
 
 
 class _Copy(torch.autograd.Function):
-    """Reads and writes what BN must at the least, into memory that exists, and computes nothing."""
+    """Has BN's minimum memory traffic, into preallocated results, and none of its arithmetic."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, results: list[Tensor]) -> Tensor:
@@ -87,7 +87,7 @@ class _Copy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, _), (_, dx, dscale, dbias) = ctx.saved_tensors, ctx.results
-        bits = getattr(torch, f"int{8 * x.element_size()}")  # halves would be converted to add them
+        bits = getattr(torch, f"int{8 * x.element_size()}")  # XOR, since adding 16-bit floats converts them
         torch.bitwise_xor(x.view(bits), dy.view(bits), out=dx.view(bits))
         return dx, dscale, dbias, None
 
@@ -100,7 +100,7 @@ class _CopyLayer(nn.BatchNorm1d):
 
 
 def copying_layer(case: BenchCase) -> TimedCall:
-    """The floor under any layer written in Python: autograd, and the memory traffic."""
+    """A lower bound on the time of any layer written in Python: only autograd and the memory traffic."""
     x, dy = (random_tensor(case, "cpu", torch.Generator().manual_seed(0)) for _ in range(2))
     module = _CopyLayer(case.shape[1])
     module.results = [torch.empty_like(each) for each in (x, x, module.weight, module.bias)]

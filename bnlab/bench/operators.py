@@ -43,7 +43,7 @@ def _after_relu(backward: Callable[..., Any]) -> Callable[..., Any]:
     return fused
 
 
-# Each work in PyTorch. In float64 it is the right answer: a test holds it to bnlab.reference.
+# Each work in PyTorch. In float64 it is the right answer: a test compares it with bnlab.reference.
 FORMULAS: dict[str, Callable[..., Any]] = {
     "inference": _inference,
     "train": _train,
@@ -65,7 +65,7 @@ class Operands:
             row + 0.5 for row in torch.rand(4, case.shape[1], generator=generator, device=device)
         )
         self.x = noise().add_(self.mean.view(-1, *[1] * (len(case.shape) - 2)))
-        # dy leans on x, so that a gradient which skips the statistics is plainly wrong.
+        # dy is correlated with x, so that a dx which omits the mean and variance terms fails the check.
         self.dy = noise().add_(self.x, alpha=0.5) if self.pass_name == "backward" else self.x
         self.extra = [noise()] if self.fused else []  # the residual, or the forward's output
         if case.work == "fused_backward":
@@ -161,7 +161,7 @@ class Operands:
         from bnlab.peers import cudnn, cudnn_api
 
         if self.fused or (self.pass_name == "inference" and mode != "spatial"):
-            raise UnsupportedError("not bound")
+            raise UnsupportedError("bnlab's cuDNN binding has no such call")
         library, x = cudnn_api.load(), self.x
         last = self.case.layout == "nhwc"
         plan = cudnn.BatchNorm(

@@ -46,7 +46,7 @@ def load(path: Path, kinds: Collection[str] = (BENCH,)) -> Record:
 
 
 def load_bench(path: Path) -> Record:
-    """From a benchmark's own file, or from a card's."""
+    """The timings in a benchmark's record, or in a GPU's record."""
     record = load(path, (BENCH, CARD))
     if record["format"] == CARD and "bench" not in record:
         raise InputError(f"{path} holds no timings. `make gpu-bench` adds them.")
@@ -54,7 +54,7 @@ def load_bench(path: Path) -> Record:
 
 
 def save(record: Record, path: Path) -> None:
-    """Whole or not at all, so that a kill loses one case at most."""
+    """Writes atomically, so that a killed run loses one case at most."""
     write_files({path: f"{_dump(record)}\n".encode()}, make_folders=True)
 
 
@@ -72,15 +72,27 @@ def begin(
     """The record to add to. One that is not resumed is kept beside the new one, as `.old`."""
     new = {"format": BENCH, **stamp(backend), "backend": backend, "threads": threads, **machine, "rows": {}}
     if old and resume:
-        if changed := [key for key in ("backend", "threads", "templates", *machine) if old[key] != new[key]]:
+        held = {"allocator": allocator_of(old), **old}
+        if changed := [key for key in ("backend", "threads", "templates", *machine) if held[key] != new[key]]:
             raise InputError(
                 f"Can't resume {path}: these have changed since: {', '.join(changed)}. "
                 "Delete it, or leave out --resume."
             )
         return old
     if old:
-        shutil.copy(path, path.with_name(f"{path.name}.old"))  # with its mode
+        shutil.copy(path, path.with_name(f"{path.name}.old"))  # keeps the file's permissions
     return new
+
+
+def allocator_of(record: Record) -> str:
+    """Records from before `--allocator` existed have no such key."""
+    return record.get("allocator", "default")
+
+
+def disturbed(record: Record) -> list[str]:
+    """The cases during which other processes used cores that the benchmark needed."""
+    spare = record["hardware"]["cores"] - (record["threads"] if record["backend"] == "cpu" else 1)
+    return [text for text, row in record["rows"].items() if row.get("busy_cores", 0) > max(spare, 0) + 0.2]
 
 
 def failures(row: Record) -> dict[str, str]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from bnlab.bench import targets
-from bnlab.bench.cases import PEERS, TRAFFIC, BenchCase, library_of
-from bnlab.bench.record import Record, failures, is_right
+from bnlab.bench.allocator import ALLOCATORS
+from bnlab.bench.cases import PEERS, TRAFFIC, TRAINING_STEPS, BenchCase, library_of
+from bnlab.bench.record import Record, allocator_of, disturbed, failures, is_right
 from bnlab.show import Document, Heading, Report, Table, Text, jsonable
 
 _THROUGH = {"bnlab": "NumPy", "bnlab-torch": "torch", "bnlab-out": "out="}
@@ -36,7 +37,9 @@ class Bench(Report):
             blocks += self._targets()
         if startup := record.get("startup"):
             blocks += [Heading("Start-up and commands"), _startup(startup)]
-        if busy := self._disturbed():
+        if emulator := record.get("emulator"):
+            blocks += [Heading("The emulator"), Table(["case", "seconds"], [*map(list, emulator.items())])]
+        if busy := len(disturbed(record)):
             warning = f"Other work took cores during {busy} cases, so don't trust their times."
             blocks.append(Text(warning, "warn"))
         if pending := record.get("pending"):
@@ -67,13 +70,13 @@ class Bench(Report):
     def _device(self) -> str:
         return self.record["hardware"].get("gpu", self.record["hardware"]["cpu"])
 
-    def _disturbed(self) -> int:
-        spare = self.record["hardware"]["cores"] - (self.record["threads"] if self._clock == "call" else 1)
-        return sum(row.get("busy_cores", 0) > max(spare, 0) + 0.2 for row in self.record["rows"].values())
-
     def _machine(self) -> str:
         record = self.record
-        threads = f", {record['threads']} threads" if record["backend"] == "cpu" else ""
+        threads = (
+            f", {record['threads']} threads, {ALLOCATORS[allocator_of(record)]}"
+            if record["backend"] == "cpu"
+            else ""
+        )
         copy = (
             f" A copy moves {record['copy_bandwidth'] / 1e9:.1f} GB/s." if "copy_bandwidth" in record else ""
         )
@@ -125,8 +128,8 @@ class Bench(Report):
             "Kernel time by graph replay, then the whole Python call; networks and nn have only the latter. "
             "The share of copy bandwidth counts the traffic that the strategy needs."
             if on_gpu
-            else "Whole calls: bnlab on NumPy arrays (nn: tensors), on tensors and with out=; the peers. "
-            "The share of copy bandwidth counts the least traffic possible, and passes 100 in cache."
+            else "Whole calls: bnlab on NumPy arrays (nn and steps: tensors), on tensors and with out=; "
+            "the peers. The share of copy bandwidth counts the least traffic, and passes 100 in cache."
         )
         return [Heading("Median microseconds"), legend, Table(columns, lines)]
 
@@ -135,17 +138,29 @@ class Bench(Report):
         for score in targets.scores(self.record):
             if score.cases:
                 met = None if score.met is None else Text("yes", "pass") if score.met else Text("no", "warn")
-                through = "torch" if score.title.startswith("bnlab.nn") else _THROUGH[score.contender]
+                work = str(score.worst_case).split()[0]
+                through = "torch" if work in ("nn", *TRAINING_STEPS) else _THROUGH[score.contender]
                 figures = [
                     round(score.mean or 0, 2),
+                    round(score.median or 0, 2),
                     round(score.worst or 0, 2),
                     score.worst_case,
                     score.cases,
                 ]
                 lines.append([score.title, *[through] * on_cpu, score.target, *figures, met])
-        columns = ["work", *["through"] * on_cpu, "target", "mean", "worst", "worst case", "cases", "met"]
+        columns = [
+            "work",
+            *["through"] * on_cpu,
+            "target",
+            "mean",
+            "median",
+            "worst",
+            "worst case",
+            "cases",
+            "met",
+        ]
         against = "the fastest peer of each case" if on_cpu else "the peer that is named"
-        legend = f"Speed-up over {against}, as a geometric mean. Below 1 is a loss."
+        legend = f"Speed-up over {against}. The mean is geometric. Below 1 is a loss."
         return [Heading("Against the targets"), legend, Table(columns, lines)] if lines else []
 
     def _failures(self) -> list[Text]:

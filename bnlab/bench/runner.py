@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from bnlab import peers
+from bnlab.bench import allocator, startup
 from bnlab.bench import record as records
-from bnlab.bench import startup
 from bnlab.bench.cases import PEERS, BenchCase, library_of
 from bnlab.bench.process import Worker
 from bnlab.errors import BackendError
@@ -32,6 +32,7 @@ class Settings:
     rounds: int = 5
     time_limit: float = math.inf
     jobs: int | None = None  # processes that compile; None: as many as cores and memory allow
+    allocator: str = "default"
 
 
 def _machine(worker: Worker) -> dict[str, Any]:
@@ -44,6 +45,7 @@ def run(cases: Sequence[BenchCase], settings: Settings, path: Path, resume: bool
     """Time `cases` into the JSON file at `path`. With `resume`, keep the cases that it already holds."""
     start = time.monotonic()
     deadline = start + settings.time_limit
+    allocator.check(settings.allocator)
     backends.resolve(settings.backend)
     rivals = _rivals(settings)
     old = records.load(path) if path.exists() else None
@@ -60,7 +62,8 @@ def run(cases: Sequence[BenchCase], settings: Settings, path: Path, resume: bool
         ]
         for warmer, share in zip(warmers, shares, strict=True):
             warmer.send(cases=[(text, rivals) for text in share])
-        record = records.begin(path, old, resume, _machine(worker), settings.backend, settings.threads)
+        machine = _machine(worker) | {"allocator": settings.allocator}
+        record = records.begin(path, old, resume, machine, settings.backend, settings.threads)
         record["pending"] = pending
         records.save(record, path)
         _wait_for(warmers, sum(map(len, shares)))
@@ -71,6 +74,15 @@ def run(cases: Sequence[BenchCase], settings: Settings, path: Path, resume: bool
             records.save(record, path)
             progress.update()
     return record
+
+
+def warm(cases: Sequence[BenchCase], settings: Settings) -> None:
+    """Fill bnlab's and torch.compile's caches on disk for `cases`, and time nothing."""
+    rivals = _rivals(settings)
+    with Worker(settings.backend, settings.threads, "warm") as worker:
+        worker.send(cases=[(str(case), rivals) for case in cases])
+        if sum(1 for _ in progress_bar(worker.events(), total=len(cases), desc="compiling")) < len(cases):
+            raise BackendError(f"Compiling stopped early: {worker.last_words()}")
 
 
 def run_startup(settings: Settings, path: Path, resume: bool = False) -> records.Record:
@@ -87,7 +99,7 @@ def _rows(
     """The row of each pending case. After a crash a new worker goes on, without the peer that caused it."""
     pending = record["pending"]
     crashes: dict[tuple[str, str], str] = {}
-    lost = 0  # cases in a row: a fault that recurs would cost a new process for every case
+    lost = 0  # consecutive cases on which bnlab crashed; each costs a new process, so give up after a few
 
     def excuse(text: str, name: str) -> str | None:
         dropped = sum(culprit == name for _, culprit in crashes) >= _CRASHES_FORGIVEN
@@ -96,7 +108,12 @@ def _rows(
     while pending:
         with worker:
             job = [(text, [name for name in rivals if not excuse(text, name)]) for text in pending]
-            worker.send(cases=job, rounds=settings.rounds, copy="copy_bandwidth" not in record)
+            worker.send(
+                cases=job,
+                rounds=settings.rounds,
+                allocator=settings.allocator,
+                copy="copy_bandwidth" not in record,
+            )
             culprit = "set-up"
             for event in worker.events():
                 culprit = event.get("starting", culprit)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from bnlab.bench.cases import PEERS, SHAPES, TRAFFIC, BenchCase, library_of
 from bnlab.bench.record import Record
 
-Ratio = Callable[[BenchCase, str], float | None]  # of a case and one of bnlab's contenders; more is better
+Ratio = Callable[[BenchCase, str], float | None]  # (case, bnlab's contender) -> score; higher is better
 _FUSED = ("fused_train", "fused_backward")
 
 
@@ -23,6 +23,8 @@ class Score:
     worst_case: str | None = None
     cases: int = 0
     met: bool | None = None
+    median: float | None = None
+    losses: int = 0  # cases below 1
 
 
 def seconds(record: Record, case: BenchCase, contender: str, clock: str) -> float | None:
@@ -92,7 +94,10 @@ class _Scorer:
                 average, worst = geometric_mean(found.values()), min(found, key=found.__getitem__)
                 reached = average >= (mean or 0) and found[worst] >= (each or 0)
                 met = reached if target and name != "bnlab-out" else None
-                yield Score(title, name, target, average, found[worst], worst, len(found), met)
+                middle, losses = median(found.values()), sum(value < 1 for value in found.values())
+                yield Score(
+                    title, name, target, average, found[worst], worst, len(found), met, middle, losses
+                )
             elif name == "bnlab":
                 yield Score(title, name, target)
 
@@ -118,6 +123,8 @@ class _Scorer:
         ):
             yield from self.score(title, [work], best, goal, 1)
         yield from self.score("bnlab.nn, vs a layer that only copies", ["nn"], copy)
+        yield from self.score("small CNN's training step, vs eager", ["cnn_step"], best)
+        yield from self.score("ResNet-18's training step, vs eager", ["resnet18_step"], best)
 
     def cuda(self) -> Iterator[Score]:
         def past_l2(case: BenchCase) -> bool:
@@ -139,6 +146,7 @@ class _Scorer:
             "small call, vs torch", ["inference"], eager, each=1, where=lambda c: c.shape == SHAPES[0]
         )
         yield from self.score("Marabou network, vs torch", ["marabou"], eager, each=2)
+        yield from self.score("bnlab.nn, vs torch", ["nn"], eager)
 
 
 def scores(record: Record) -> list[Score]:

@@ -1,7 +1,8 @@
-"""Clocks: bursts of whole Python calls, replays of CUDA graphs, and the copy that sets the ceiling."""
+"""Clocks: bursts of whole Python calls, replays of CUDA graphs, and the memory bandwidth of a copy."""
 
 import math
 import os
+import resource
 import sys
 import time
 import timeit
@@ -16,16 +17,16 @@ import torch
 
 from bnlab.bench.contest import TimedCall
 
-Sampler = Callable[[], float]  # seconds a call, from one more measurement
+Sampler = Callable[[], float]  # takes one sample, and returns seconds per call
 
-_BURST = {"cpu": 4e-3, "cuda": 1e-3}
-_LONG_CALL = 0.02  # waking threads and warming caches are lost in a call this long
+_BURST = {"cpu": 4e-3, "cuda": 1e-3}  # seconds of calls in one sample
+_LONG_CALL = 0.02  # seconds; a longer call needs no warm-up burst
 _MOST_SETS = 64
 
 
 def wait_for_idle_threads(patience: float = 0.5) -> None:
     """Thread pools spin for a while after their work, and would take cores from the next library."""
-    nap, deadline = 0.005, time.perf_counter() + patience  # other threads' time is counted at each tick
+    nap, deadline = 0.005, time.perf_counter() + patience  # longer than a tick, when CPU time is updated
     while time.perf_counter() < deadline:
         before = time.process_time()
         time.sleep(nap)
@@ -34,7 +35,7 @@ def wait_for_idle_threads(patience: float = 0.5) -> None:
 
 
 def others_cpu_seconds() -> float:
-    """A clock that runs while other processes, or a hypervisor, have the cores. It stands still off Linux."""
+    """CPU seconds used so far by other processes, or stolen by a hypervisor. Always 0 except on Linux."""
     if sys.platform != "linux":
         return 0
     user, nice, system, _, _, irq, soft, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
@@ -46,25 +47,34 @@ def _device_clock() -> float:
     return time.perf_counter()
 
 
-def whole_calls(call: TimedCall, device: str) -> Sampler:
-    """Time calls back to back, as a user's loop would make them: allocation and freeing included."""
-    timer = timeit.Timer(call, timer=_device_clock if device == "cuda" else time.perf_counter)
-    latest = timer.timeit(1)
+class WholeCalls:
+    """Times calls back to back, as a user's loop would make them: allocation and freeing included."""
 
-    def burst() -> float:
-        nonlocal latest  # each burst sizes the next, so one slow start can't shorten them all
-        number = math.ceil(_BURST[device] / latest)
-        latest = timer.timeit(number) / number
-        return latest
+    def __init__(self, call: TimedCall, device: str) -> None:
+        self.device = device
+        self.timer = timeit.Timer(call, timer=_device_clock if device == "cuda" else time.perf_counter)
+        self.seconds = self.timer.timeit(1)
+        self.page_faults: list[float] = []  # a call, in each sample
 
-    def sample() -> float:
-        if device == "cpu":
+    def __call__(self) -> float:
+        if self.device == "cpu":
             wait_for_idle_threads()
-        if latest < _LONG_CALL:
-            burst()
-        return burst()
+        if self.seconds < _LONG_CALL:
+            self._burst()
+        before = _page_faults()
+        calls = self._burst()
+        self.page_faults.append((_page_faults() - before) / calls)
+        return self.seconds
 
-    return sample
+    def _burst(self) -> int:
+        """The number of calls comes from the last burst's time, so one slow start can't shorten them all."""
+        calls = math.ceil(_BURST[self.device] / self.seconds)
+        self.seconds = self.timer.timeit(calls) / calls
+        return calls
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 class Replay:
@@ -111,7 +121,7 @@ class Replay:
 def interleave(
     samplers: Mapping[Any, Sampler], rounds: int, starting: Callable[[Any], None]
 ) -> dict[Any, Any]:
-    """One sample of each a round, in an order that shifts, so that drift falls on all alike."""
+    """One sample of each a round, in an order that shifts, so that drift affects all equally."""
     keys = list(samplers)
     samples: dict[Any, list[float]] = {key: [] for key in keys}
     for shift in range(rounds):
@@ -128,10 +138,10 @@ def summary(seconds: list[float]) -> dict[str, float]:
 
 
 def copies(size: int, device: str) -> dict[str, TimedCall]:
-    """Ways to copy `size` bytes into memory that exists, on all the threads. The fastest is the ceiling."""
+    """Ways to copy `size` bytes into memory that exists, on all the threads. The fastest one counts."""
     source, target = (torch.rand(math.ceil(size / 4), device=device) for _ in range(2))
     ways: dict[str, TimedCall] = {"copy": partial(torch.Tensor.copy_, target, source)}
-    if device == "cpu":  # the C library's memcpy streams large blocks past the cache
+    if device == "cpu":  # memcpy uses non-temporal stores for large blocks, which can be faster
         pool = ThreadPoolExecutor(threads := torch.get_num_threads())
         parts = [np.array_split(t.numpy(), threads) for t in (target, source)]
         ways["copy-memcpy"] = partial(lambda: list(pool.map(np.copyto, *parts)))
@@ -141,5 +151,5 @@ def copies(size: int, device: str) -> dict[str, TimedCall]:
 def copy_bandwidth(device: str) -> float:
     """Bytes read plus bytes written a second, far past every cache."""
     size = 2**30 if device == "cuda" else 2**28
-    samplers = {name: whole_calls(call, device) for name, call in copies(size, device).items()}
+    samplers = {name: WholeCalls(call, device) for name, call in copies(size, device).items()}
     return 2 * size / min(found["median"] for found in interleave(samplers, 5, lambda _: None).values())

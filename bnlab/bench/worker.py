@@ -1,6 +1,6 @@
 """The child process that compiles or times. It reads a job and writes events, as lines of JSON.
 
-Apart from the caller, a peer's crash costs one result, and thread counts and torch's state stay private.
+In its own process, a peer's crash loses one result, and the caller's threads and allocator are untouched.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import bnlab
-from bnlab.bench import measure, timing
+from bnlab.bench import allocator, measure, timing
 from bnlab.bench.cases import BenchCase
 from bnlab.bench.machine import describe_machine
 
@@ -33,6 +33,8 @@ def main(device: str, threads: int, role: str) -> None:
     if role == "time":
         emit(machine=describe_machine(device))
     job = json.loads(sys.stdin.readline() or "{}")
+    if job.get("allocator") == "no-mmap":
+        allocator.turn_mmap_off()
     if job.get("copy"):
         emit(copy_bandwidth=timing.copy_bandwidth(device))
     for text, names in job.get("cases", []):
@@ -46,7 +48,7 @@ def main(device: str, threads: int, role: str) -> None:
                 case=text, row=measure.measure(case, device, names, job["rounds"], lambda n: emit(starting=n))
             )
         if device == "cuda":
-            torch.cuda.empty_cache()  # the graphs' private pools
+            torch.cuda.empty_cache()  # frees the CUDA graphs' memory pools
 
 
 if __name__ == "__main__":

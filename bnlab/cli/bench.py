@@ -17,7 +17,10 @@ def command(
     full: Annotated[bool, _option("The whole grid, not the quick one.", "--full")] = False,
     work: Annotated[
         list[str] | None,
-        _option("inference, train, backward, fused_train, fused_backward, marabou, mlp or nn."),
+        _option(
+            "inference, train, backward, fused_train, fused_backward, marabou, mlp, nn, "
+            "cnn_step or resnet18_step."
+        ),
     ] = None,
     shape: Annotated[
         list[str] | None, _option("N,C,... in place of the grid's shapes; repeat for more.")
@@ -32,6 +35,9 @@ def command(
     threads: Annotated[
         int | None, _option("For every library. Default: bnlab's own count.", min=1, max=256)
     ] = None,
+    allocator: Annotated[
+        str, _option("default, or no-mmap: glibc keeps freed memory, so large results cost no page faults.")
+    ] = "default",
     rounds: Annotated[int, _option("Samples of each contender.", min=1)] = 5,
     jobs: Annotated[int | None, _option("Processes that compile ahead of the timing.", min=1)] = None,
     time_limit: Annotated[
@@ -69,13 +75,15 @@ def command(
             raise InputError(f"Can't write {plot}: name a .png, .svg or .pdf file in a folder that exists.")
     if record and backend != "cuda":
         raise InputError("--record keeps a GPU's results. Add --backend cuda, or use --output.")
+    if allocator != "default" and (startup or backend != "cpu"):
+        raise InputError("--allocator applies to the cases of the cpu back end, not to cuda or --startup.")
     if show:
         found = records.load_bench(show)
     else:
         asked = cases.choose(peer or (), [*cases.PEERS[backend], "none"], f"peer for {backend}")
         rivals = [name for name in asked if name != "none"] if asked else None
         threads = threads or bnlab.get_num_threads()
-        settings = runner.Settings(backend, threads, rivals, rounds, time_limit or math.inf, jobs)
+        settings = runner.Settings(backend, threads, rivals, rounds, time_limit or math.inf, jobs, allocator)
         path = output or Path(f"bench-{'startup' if startup else backend}.json")
         if startup:
             found = runner.run_startup(settings, path, resume)

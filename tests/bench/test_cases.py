@@ -49,5 +49,7 @@ def test_bad_shapes(text):
 def test_impossible_grids():
     with pytest.raises(BnlabError, match="two values a channel"):
         grid(shapes=[(1, 4)])
+    with pytest.raises(BnlabError, match="cpu back end only"):
+        grid("cuda", works=["resnet18_step"])
     with pytest.raises(BnlabError, match="float32 only"):
         grid(works=["mlp"], dtypes=["float16"])

@@ -50,9 +50,10 @@ CASES = [
     BenchCase("marabou", (1, 2)),
     BenchCase("mlp", (7, 16)),
 ]
+STEPS = [BenchCase("cnn_step", (4, 3, 8, 8), layout="nhwc"), BenchCase("resnet18_step", (4, 3, 40, 40))]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + STEPS, ids=str)
 def test_every_contender_is_right_and_timed(case):
     rivals = [name for name in PEERS["cpu"] if name in peers.NAMES and not peers.problem(name)]
     results = measured(case, rivals)["results"]
@@ -83,6 +84,27 @@ def test_a_wrong_contender_is_not_timed_and_loses_nobody_else(monkeypatch, fault
     monkeypatch.setattr(bnlab, "batch_norm", lambda *args, **options: fault(right(*args, **options)))
     results = measured(CASES[0], ["torch"])["results"]
     assert set(results["bnlab"]) == {"failed"}
+    assert "call" in results["torch"]
+
+
+class WithoutTheStatisticsGradient(torch.nn.BatchNorm2d):
+    def forward(self, x):
+        var, mean = torch.var_mean(x.detach(), (0, 2, 3), correction=0, keepdim=True)
+        return (x - mean) / (var + self.eps).sqrt() * self.weight[:, None, None] + self.bias[:, None, None]
+
+
+class WithAnotherEps(torch.nn.BatchNorm2d):
+    def forward(self, x):
+        return torch.nn.functional.batch_norm(x, None, None, self.weight, self.bias, True, eps=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"), [(WithoutTheStatisticsGradient, "wrong gradient"), (WithAnotherEps, "wrong")]
+)
+def test_one_wrong_layer_fails_a_training_step(monkeypatch, layer, words):
+    monkeypatch.setattr(bnlab.nn, "convert", lambda network: setattr(network[4], "__class__", layer))
+    results = measured(STEPS[0], ["torch"])["results"]
+    assert words in results["bnlab"]["failed"]
     assert "call" in results["torch"]
 
 

@@ -7,6 +7,7 @@ from bnlab import BnlabError
 from bnlab.bench import cards, record, targets
 from bnlab.bench.report import Bench
 from bnlab.codegen import render
+from bnlab.show.markdown import markdown
 from tests.bench.records import made_up, row
 
 CPU = {
@@ -38,6 +39,13 @@ def test_cpu_scores_are_against_the_fastest_peer_and_one_loss_misses():
     floor = scores["bnlab.nn, vs a layer that only copies", "bnlab"]
     assert (scores["bnlab.nn, vs eager", "bnlab"].worst, floor.worst, floor.met) == (2.5, 0.5, None)
     assert scores["training forward", "bnlab"].met is None
+
+
+def test_the_median_is_beside_the_mean():
+    rows = {f"train {n}x4 float32 nchw": row(bnlab=2, torch=n) for n in (1, 4, 128)}
+    score = scored("cpu", rows)["training forward", "bnlab"]
+    assert (score.mean, score.median, score.losses) == (pytest.approx(4), 2, 1)
+    assert "| 4 | 2 | 0.5 |" in markdown(Bench(made_up("cpu", rows)).document())
 
 
 def test_gpu_scores_count_the_strategys_traffic_and_add_the_passes():
@@ -114,6 +122,8 @@ def test_a_record_from_other_kernels_is_not_resumed(tmp_path):
         (["--backend", "emulator"], "says nothing of a GPU"),
         (["--work", "conv"], "Unknown work"),
         (["--peer", "cudnn"], "Unknown peer for cpu"),
+        (["--allocator", "jemalloc"], "Unknown allocator"),
+        (["--allocator", "no-mmap", "--startup"], "not to cuda or --startup"),
         (["--plot", "a.doc"], ".png"),
         (["--record", "."], "--backend cuda"),
         (["--show", "missing.json"], "missing.json"),
