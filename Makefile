@@ -16,7 +16,7 @@ TORCH_12 := 'torch>=2.8,<2.11'
 TORCH_13 := 'torch>=2.11'
 INSTALLED := $(VENV)/installed-$(GPU_EXTRA)
 
-.PHONY: help install lab test lint compat references notebooks gpu-check gpu-bench
+.PHONY: help install lab test lint compat references notebooks cpu-bench gpu-check gpu-bench
 
 help:  ## list these targets
 	@sed -nE 's/^([a-z-]+):.*## /\1\t/p' Makefile | expand -t 12
@@ -50,7 +50,10 @@ references: install  ## regenerate models/ and references/, but never the publis
 notebooks: install  ## rerun the notebooks and save their outputs
 	$(BIN)/python tools/refresh_notebooks.py $(ARGS)
 
-# These two install nothing and need no network: PYTHON names an interpreter that has the packages.
+# These three install nothing and need no network: PYTHON names an interpreter that has the packages.
+cpu-bench:  ## time what the docs quote on the CPU, record it, and rewrite their figures
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tools/cpu_bench.py $(ARGS)
+
 gpu-check:  ## run every GPU test and record the result
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tools/gpu_check.py $(ARGS)
 

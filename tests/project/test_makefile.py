@@ -37,8 +37,8 @@ def test_the_oldest_card_picks_it_too(tmp_path, cards, extra):
     assert f"[lab,dev,cuda{extra}]" in plan(tmp_path, "lab", driver="13.0", cards=cards)
 
 
-@pytest.mark.parametrize("target", ["gpu-check", "gpu-bench"])
-def test_the_gpu_targets_install_nothing(tmp_path, target):
+@pytest.mark.parametrize("target", ["cpu-bench", "gpu-check", "gpu-bench"])
+def test_the_measuring_targets_install_nothing(tmp_path, target):
     commands = plan(tmp_path, target, "PYTHON=my-python")
     assert " my-python " in commands
     assert "pip" not in commands
