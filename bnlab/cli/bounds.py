@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from bnlab.cli import JsonOption, finish
-from bnlab.graph.wire_format import check_file
+from bnlab.graph.file_check import check_file
 from bnlab.show import Document, Report, Table
 
 _SHOWN = 40

@@ -6,7 +6,7 @@ import typer
 
 from bnlab.cli import JsonOption, finish
 from bnlab.errors import InputError
-from bnlab.graph.wire_format import check_file
+from bnlab.graph.file_check import check_file
 
 
 def command(

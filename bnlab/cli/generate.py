@@ -9,7 +9,7 @@ import typer
 
 import bnlab
 from bnlab.cli import JsonOption, finish
-from bnlab.graph.wire_format import check_file
+from bnlab.graph.file_check import check_file
 from bnlab.show import Document, Report, Table
 
 

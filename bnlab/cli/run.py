@@ -13,7 +13,7 @@ import typer
 import bnlab
 from bnlab.cli import JsonOption, finish
 from bnlab.errors import InputError
-from bnlab.graph.wire_format import check_file
+from bnlab.graph.file_check import check_file
 from bnlab.show import Displayable, Document, Report, Table, Text
 
 _SHOWN = 8

@@ -10,21 +10,21 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
 from bnlab.errors import ModelError
-from bnlab.graph.wire_format import MAX_BYTES, check_file
+from bnlab.graph.file_check import MAX_BYTES, check_file, not_a_model
 from bnlab.graph.writing import write_files
 
 __all__ = ["MAX_BYTES", "byte_size", "read", "read_side_files", "side_file", "write"]
 
 
 def read(path: Path) -> onnx.ModelProto:
-    """Parse a file. One that isn't ONNX is refused before its bulk is read."""
     check_file(path)
     try:
-        return onnx.ModelProto.FromString(path.read_bytes())
+        model = onnx.ModelProto.FromString(path.read_bytes())
     except (DecodeError, OSError) as error:
-        raise ModelError(
-            f"'{path}' is corrupt, truncated or not ONNX. Export or download it again."
-        ) from error
+        raise not_a_model(path) from error
+    if not model.HasField("graph"):  # other protobuf messages parse too, such as a tensor
+        raise not_a_model(path)
+    return model
 
 
 def byte_size(tensor: onnx.TensorProto) -> int:
