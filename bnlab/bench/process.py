@@ -3,9 +3,6 @@
 import json
 import math
 import os
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import bnlab
+from bnlab.runtime.process import Child
 
 
 def child_environment(**variables: str) -> dict[str, str]:
@@ -30,12 +28,8 @@ class Worker:
         if role == "warm":
             extra["OMP_WAIT_POLICY"] = "passive"
         self.deadline = deadline
-        self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self.process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", "bnlab.bench.worker", backend, str(threads), role],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, text=True,
-            env=child_environment(**extra),
-        )  # fmt: skip
+        self.child = Child(Path(__file__).with_name("worker.py"), backend, threads, role, env=extra)
+        self.process = self.child.process
         self.timer = threading.Timer(min(deadline - time.monotonic(), 1e6), self.process.kill)
         self.timer.daemon = True
         self.timer.start()
@@ -45,22 +39,18 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.timer.cancel()
-        self.process.kill()
-        self.process.wait()
-        self.process.stdout.close()
-        self.process.stdin.close()
-        self.log.close()
+        self.child.close()
 
     def send(self, **job: Any) -> None:
-        with suppress(BrokenPipeError), self.process.stdin as pipe:  # `events` then ends at once
-            print(json.dumps(job), file=pipe)
+        self.child.send(job)
 
     def events(self) -> Iterator[dict[str, Any]]:
-        return (json.loads(line) for line in self.process.stdout if line.endswith("\n"))
+        with suppress(EOFError):
+            while True:
+                yield json.loads(self.child.receive())
 
     def last_words(self) -> str:
         status = self.process.wait()
         if time.monotonic() >= self.deadline:
             return "the time limit ran out. Give a longer one."
-        self.log.seek(0)
-        return f"the process ended with status {status}: {' '.join(self.log.read().split())[-400:]}"
+        return f"the process ended with status {status}: {' '.join(self.child.output().split())[-400:]}"

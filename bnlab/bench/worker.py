@@ -1,10 +1,9 @@
-"""The child process that compiles or times. It reads a job and writes events, as lines of JSON.
+"""The child process that compiles or times. It receives a job, and sends events as JSON.
 
 In its own process, a peer's crash loses one result, and the caller's threads and allocator are untouched.
 """
 
 import json
-import os
 import sys
 from typing import Any
 
@@ -14,14 +13,14 @@ import bnlab
 from bnlab.bench import allocator, measure, timing
 from bnlab.bench.cases import BenchCase
 from bnlab.bench.machine import describe_machine
+from bnlab.runtime.process import connect_to_parent
 
 
 def main(device: str, threads: int, role: str) -> None:
-    events = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # whatever a library prints must not mix with the events
+    jobs, send = connect_to_parent()
 
     def emit(**event: Any) -> None:
-        print(json.dumps(event), file=events)
+        send(json.dumps(event))
 
     torch.set_num_threads(threads)
     bnlab.set_num_threads(threads)
@@ -32,7 +31,7 @@ def main(device: str, threads: int, role: str) -> None:
         torch.cuda.set_stream(torch.cuda.Stream())  # graphs can't be captured on the default stream
     if role == "time":
         emit(machine=describe_machine(device))
-    job = json.loads(sys.stdin.readline() or "{}")
+    job = next(jobs, {})
     if job.get("allocator") == "no-mmap":
         allocator.turn_mmap_off()
     if job.get("copy"):

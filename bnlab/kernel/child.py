@@ -1,53 +1,39 @@
 """The processes that run users' kernels: one for each back end, kept between launches, replaced when lost."""
 
 import atexit
-import contextlib
 import os
-import pickle
-import subprocess
 import sys
-import tempfile
 import threading
+from pathlib import Path
 from typing import Any
 
 from bnlab.errors import BackendError, BnlabError, KernelError
 from bnlab.runtime import cxx
+from bnlab.runtime.process import Child
 
 _SETTINGS = ("BNLAB_CACHE_DIR", "CXX", "PATH", "CUDA_VISIBLE_DEVICES")
 _MOST_KERNELS = 100  # a loaded library is never unloaded, so a child is renewed now and then
 
 
-class _Child:
+class _KernelProcess(Child):
     def __init__(self, backend: str) -> None:
         self.settings = _settings()
         self.kernels = 0
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        path = os.pathsep.join(filter(None, sys.path)) + os.pathsep + __file__.rsplit(os.sep, 3)[0]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "bnlab.kernel.worker", backend],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            # One thread, so that the watchdog's signal reaches the kernel.
-            env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is ours to handle
-        )
+        # One thread, so that the watchdog's signal reaches the kernel.
+        env = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        super().__init__(Path(__file__).with_name("worker.py"), backend, env=env, detach=True)
 
     def usable(self) -> bool:
         return self.process.poll() is None and self.settings == _settings() and self.kernels < _MOST_KERNELS
 
     def exchange(self, request: tuple[Any, ...]) -> Any:
-        assert self.process.stdin
-        assert self.process.stdout
         self.kernels += request[0] == "parameters"
+        self.send(request)
         try:
-            pickle.dump(request, self.process.stdin, pickle.HIGHEST_PROTOCOL)
-            self.process.stdin.flush()
-            return pickle.load(self.process.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            return self.receive()
+        except EOFError:
             status = self.process.wait()
-        self.log.seek(0)
-        log = self.log.read().decode(errors="replace")[-2000:]
+        log = self.output()[-2000:]
         if status > 0:
             raise BackendError(f"The process that runs kernels failed:\n{log}")
         raise KernelError(
@@ -56,24 +42,19 @@ class _Child:
             f"Look for a wild pointer, or for arrays too large for this machine's memory.\n{log}".strip()
         )
 
-    def close(self) -> None:
-        self.process.kill()
-        with contextlib.suppress(BrokenPipeError), self.log, self.process:
-            pass
 
-
-_children: dict[str, _Child] = {}
-_turn = threading.Lock()
+_children: dict[str, _KernelProcess] = {}
+_lock = threading.Lock()
 
 
 def ask(backend: str, *request: Any) -> Any:
     """Call a function of worker.py's back end in the child."""
     cxx.refuse_windows()
-    with _turn:
+    with _lock:
         if backend in _children and not _children[backend].usable():
             _children.pop(backend).close()
         if backend not in _children:
-            _children[backend] = _Child(backend)
+            _children[backend] = _KernelProcess(backend)
         keep = False  # after an interrupt, the kernel may still be running
         try:
             reply = _children[backend].exchange(request)
@@ -98,13 +79,10 @@ def _close_all() -> None:
 
 def _disown() -> None:
     """A forked process starts children of its own, and must not hold the parent's pipes open."""
-    global _turn
-    _turn = threading.Lock()
+    global _lock
+    _lock = threading.Lock()
     while _children:
-        child = _children.popitem()[1]
-        child.process.returncode = 0
-        for pipe in (child.process.stdin, child.process.stdout):
-            pipe.raw.close()  # type: ignore[union-attr]  # past the buffer, which may hold half a request
+        _children.popitem()[1].disown()
 
 
 if sys.platform != "win32":

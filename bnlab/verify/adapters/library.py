@@ -2,16 +2,14 @@
 
 import os
 import signal
-import subprocess
-import sys
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bnlab.errors import KernelError
+from bnlab.runtime.process import Child
 from bnlab.verify.adapters.target import PointerTarget, SetupError, Target
 from bnlab.verify.cases import Case
 from bnlab.verify.comparing import patterns
@@ -38,7 +36,7 @@ class _LibraryTarget(PointerTarget):
 
     def __init__(self, function: CFunction, mode: str) -> None:
         self.c, self.name, self.mode = function, function.symbol, MODES[mode]
-        self.child: subprocess.Popen[bytes] | None = None
+        self.child: Child | None = None
 
     def run(self, case: Case, values: dict[str, Any]) -> list[str]:
         outputs = () if case.mode == "running" else self.mode.outputs
@@ -71,26 +69,12 @@ class _LibraryTarget(PointerTarget):
 
     def close(self) -> None:
         if self.child:
-            self.child.kill()
-            self.child.wait()
-            self.pipe.close()
+            self.child.close()
             self.child = None
 
-    def _start(self) -> None:
-        self.pipe, theirs = Pipe()
+    def _start(self) -> Child:
         library = Path(self.c.library).absolute()
-        command: list[str | Path] = [
-            sys.executable,
-            "-I",
-            Path(__file__).with_name("worker.py"),
-            str(theirs.fileno()),
-            library,
-            self.c.symbol,
-        ]
-        with theirs:
-            self.child = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2
-            )
+        self.child = child = Child(Path(__file__).with_name("worker.py"), library, self.c.symbol, echo=True)
         try:
             problem = self._reply()
         except KernelError as error:
@@ -101,21 +85,20 @@ class _LibraryTarget(PointerTarget):
                 f"Can't load {self.c.symbol} from {self.c.library}: {problem}. "
                 'Build it with -shared -fPIC, and in C++ declare the function extern "C".'
             )
+        return child
 
     def _ask(self, request: Any) -> Any:
-        if self.child is None:
-            self._start()
-        self.pipe.send(request)
+        (self.child or self._start()).send(request)
         return self._reply()
 
     def _reply(self) -> Any:
         assert self.child is not None
         try:
-            if self.pipe.poll(self.c.timeout):
-                return self.pipe.recv()
+            return self.child.receive(self.c.timeout)
+        except TimeoutError:
             problem = f"it hung: no result after {self.c.timeout:g} s"
-        except (EOFError, ConnectionError):
-            code = self.child.wait()
+        except EOFError:
+            code = self.child.process.wait()
             problem = f"it crashed: {signal.strsignal(-code)}" if code < 0 else f"it called exit({code})"
         self.close()
         raise KernelError(problem)
