@@ -50,9 +50,7 @@ def onnx_files():
     """The folder of other projects' ONNX files."""
     if not (folder := os.environ.get("BNLAB_ONNX_FILES")):
         pytest.skip("BNLAB_ONNX_FILES does not name the folder of other projects' ONNX files")
-    assert any(Path(folder).rglob("model.onnx")), (
-        f"No model.onnx is under BNLAB_ONNX_FILES, {folder}"
-    )
+    assert any(Path(folder).rglob("model.onnx")), f"No model.onnx is under BNLAB_ONNX_FILES, {folder}"
     return Path(folder)
 
 

@@ -5,6 +5,7 @@ stay, as does everything that refers to it: an optimizer, or a second place in t
 """
 
 import inspect
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,16 +14,24 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from bnlab.errors import InputError
-from bnlab.nn.layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer, SyncBatchNorm
+from bnlab.nn.base import Layer
 from bnlab.torch_modules import StockLayer
 
 Module = TypeVar("Module", bound=torch.nn.Module)
+LayerClass = TypeVar("LayerClass", bound=type[Layer])
 
-_OURS: dict[type, type] = {
-    torch.nn.BatchNorm1d: BatchNorm1d,
-    torch.nn.BatchNorm2d: BatchNorm2d,
-    torch.nn.BatchNorm3d: BatchNorm3d,
-}
+_OURS: dict[type, type] = {}  # PyTorch's class: bnlab's
+_BY_RANK = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
+
+
+def replaces(stock: type) -> Callable[[LayerClass], LayerClass]:
+    """A class decorator: `convert` swaps this class in for PyTorch's `stock`."""
+
+    def register(ours: LayerClass) -> LayerClass:
+        _OURS[stock] = ours
+        return ours
+
+    return register
 
 
 def convert(module: Module) -> Module:
@@ -51,7 +60,7 @@ def synchronize(module: Module, process_group: Any) -> Module:
             )
     for _, layer, kind in layers:
         ours = _counterpart(kind)
-        _change_class(layer, SyncBatchNorm if ours in _OURS.values() else ours)
+        _change_class(layer, _OURS[torch.nn.SyncBatchNorm] if ours in _OURS.values() else ours)
         vars(layer).update(synchronized=True, process_group=process_group)
     return module
 
@@ -74,13 +83,11 @@ def _change_class(layer: torch.nn.Module, kind: type) -> None:
 @cache
 def _counterpart(kind: type) -> type:
     """The class that behaves as `kind` does, on bnlab's kernels; `kind` itself if there is none."""
-    if kind is torch.nn.SyncBatchNorm:
-        return SyncBatchNorm
     if kind in _OURS:
         return _OURS[kind]
     if issubclass(kind, Layer) or not _reaches_stock_forward(kind):
         return kind
-    ours = next((ours for stock, ours in _OURS.items() if issubclass(kind, stock)), Layer)
+    ours = next((_OURS[stock] for stock in _BY_RANK if issubclass(kind, stock)), Layer)
 
     def reduce(layer: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle can't find a class made here by its name, so it stores the user's class.

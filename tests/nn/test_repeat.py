@@ -80,7 +80,7 @@ def test_a_residual_that_comes_and_goes():
 
 
 def test_a_repeated_step_skips_the_checks(warm, device, monkeypatch):
-    monkeypatch.delattr(bnlab.nn.layers, "check_parameter")
+    monkeypatch.delattr(bnlab.nn.base, "check_parameter")
     x = batch(device=device)
     assert_same(*(step(layer, x) for layer in warm))
 
