@@ -1,6 +1,6 @@
 """`bnlab.compile`: an ONNX model as a function of arrays."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from bnlab.graph.load import Source
 from bnlab.optional import tracing_compiler
 from bnlab.plan import Plan
 from bnlab.runtime import arrays, backends
-from bnlab.runtime.arrays import SIGNATURES, signature
+from bnlab.runtime.arrays.call_cache import CallCache
 from bnlab.runtime.arrays.prepared import prepare
 from bnlab.show import Code, Displayable, Document, Table
 
@@ -74,7 +74,7 @@ class Model(Displayable):
         self.output_names = self._graph.output_names
         self._by_value = [i for i, each in enumerate(self._signature.inputs) if each.by_value]
         self._schedules: dict[tuple[Target, bool], Schedule] = {}
-        self._prepared: dict[Hashable, _Prepared] = {}
+        self._prepared: CallCache[_Prepared] = CallCache(MAX_SIGNATURES)
         self._last: _Prepared | None = None
         # One trace serves every size. A call that it doesn't cover gets a trace of its own.
         self._general: Traced | None = None
@@ -87,9 +87,7 @@ class Model(Displayable):
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if compiler := tracing_compiler():
             return compiler.disable(Model.__call__)(self, *inputs, **named)
-        # `_key` by hand for a lone input, since a small model's whole call costs little more than this.
-        key = SIGNATURES[type(x := inputs[0])](x) if len(inputs) == 1 else _key(inputs)
-        if named or (prepared := self._prepared.get(key)) is None:
+        if named or (prepared := self._prepared.find(len(inputs), inputs)) is None:
             inputs = self._in_order(inputs, named)
             prepared = self._look_up(inputs)
         self._last = prepared
@@ -163,12 +161,10 @@ class Model(Displayable):
     def _look_up(self, inputs: tuple[Any, ...]) -> _Prepared:
         values = {i: self._value(inputs[i], self.input_names[i]) for i in self._by_value}
         # With values in it, a key is none that __call__ tries, so such calls always come here.
-        key = (_key(inputs), *(value.tobytes() for value in values.values())) if values else _key(inputs)
-        if (prepared := self._prepared.get(key)) is None:
+        key = tuple(value.tobytes() for value in values.values()) or len(inputs)
+        if (prepared := self._prepared.find(key, inputs)) is None:
             prepared = self._prepare(inputs, values)
-            for stale in list(self._prepared)[: 1 - MAX_SIGNATURES]:
-                self._prepared.pop(stale, None)
-            self._prepared[key] = prepared
+            self._prepared.add(key, inputs, prepared)
         return prepared
 
     @staticmethod
@@ -213,10 +209,6 @@ class Model(Displayable):
         if (target, library) not in kept:
             kept[target, library] = traced.schedule(target, fuse=self.fuse, library=library, plain=self.plain)
         return kept[target, library]
-
-
-def _key(inputs: Sequence[Any]) -> Hashable:
-    return signature(inputs[0]) if len(inputs) == 1 else tuple(map(signature, inputs))
 
 
 def _as_input(value: Any, declared: Input) -> Any:

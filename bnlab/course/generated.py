@@ -17,7 +17,7 @@ from bnlab.runtime.launches import LaunchList
 
 def generated(launch: Launcher, task: Literal["inference", "moments"], batch: Batch) -> Any:
     """Make the launches that bnlab schedules for `task` on this machine, and return the result."""
-    inputs = {name: getattr(batch, name) for name in TASKS[task][1] if name != "residual"}
+    inputs = {name: getattr(batch, name) for name in TASKS[task].arrays if name != "residual"}
     code = program("cuda", task, tuple((name, a.dtype) for name, a in inputs.items()), False, batch.HW == 1)
     backend = backends.resolve(backends.cuda_backend())
     symbols = backend.facts(backend.workplace(NumPy())) | {"shared_bytes": MAX_SHARED}

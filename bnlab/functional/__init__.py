@@ -48,9 +48,9 @@ def batch_norm(
     poison: bool = False,
 ) -> Array:
     """y = activation((x - mean) / sqrt(var + eps) * scale + bias + residual), with stored statistics."""
-    options = "inference", activation, channel_axis, backend, strategy, poison
-    call = prepared(options, (x, scale, bias, mean, var, residual))
-    return call(x, scale, bias, mean, var, residual, checked_eps(eps), out)
+    arrays = x, scale, bias, mean, var, residual
+    call = prepared(arrays, "inference", activation, channel_axis, backend, strategy, poison)
+    return call(*arrays, checked_eps(eps), out)
 
 
 def batch_norm_train(
@@ -74,12 +74,12 @@ def batch_norm_train(
 
     `running`, a pair (running_mean, running_var), is updated in place as by `update_running`.
     """
-    options = "train", activation, channel_axis, backend, strategy, poison
+    mean, var = (None, None) if running is None else pair(running, "running")
+    arrays = x, scale, bias, residual, mean, var
+    call = prepared(arrays, "train", activation, channel_axis, backend, strategy, poison)
     if running is None:
-        call = prepared(options, (x, scale, bias, residual, None, None))
-        return call(x, scale, bias, residual, None, None, checked_eps(eps), out)
-    arrays = x, scale, bias, residual, *pair(running, "running")
-    return prepared(options, arrays)(*arrays, checked_eps(eps), *running_factors(momentum, convention), out)
+        return call(*arrays, checked_eps(eps), out)
+    return call(*arrays, checked_eps(eps), *running_factors(momentum, convention), out)
 
 
 def batch_norm_backward(
@@ -108,27 +108,19 @@ def batch_norm_backward(
     `averages` is (dscale / n, dbias / n) over a larger batch of n values a channel, of which x is a
     part. dx then uses them, and dscale and dbias are None.
     """
-    options = (
-        BACKWARD[bool(training), bool(residual_grad)],
-        activation,
-        channel_axis,
-        backend,
-        strategy,
-        poison,
-    )
-    y = None if activation is None else y
+    task = BACKWARD[bool(training), bool(residual_grad)]
+    mean_dscale, mean_dbias = (None, None) if averages is None else pair(averages, "averages")
+    arrays = x, dy, None if activation is None else y, scale, mean, inv_std, mean_dscale, mean_dbias
+    results = prepared(arrays, task, activation, channel_axis, backend, strategy, poison)(*arrays, out)
     if averages is None:
-        call = prepared(options, (x, dy, y, scale, mean, inv_std, None, None))
-        return call(x, dy, y, scale, mean, inv_std, None, None, out)
-    arrays = x, dy, y, scale, mean, inv_std, *pair(averages, "averages")
-    results = prepared(options, arrays)(*arrays, out)
+        return results
     dx, *dresidual = results if residual_grad else [results]
     return dx, None, None, *dresidual
 
 
 def moments(x: Array, *, channel_axis: int = 1, backend: str = "auto") -> tuple[Array, Array]:
     """Each channel's mean and biased variance, in float64. An empty batch gives zeros."""
-    return prepared(("moments", None, channel_axis, backend, None, False), (x,))(x)
+    return prepared((x,), "moments", channel_axis=channel_axis, backend=backend)(x)
 
 
 def gradient_sums(
@@ -143,6 +135,5 @@ def gradient_sums(
     backend: str = "auto",
 ) -> tuple[Array, Array]:
     """dscale and dbias alone, in float64."""
-    options = "gradient_sums", activation, channel_axis, backend, None, False
     arrays = x, dy, None if activation is None else y, mean, inv_std
-    return prepared(options, arrays)(*arrays)
+    return prepared(arrays, "gradient_sums", activation, channel_axis, backend)(*arrays)

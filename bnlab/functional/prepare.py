@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from bnlab.codegen.program import Program, Strategy
 from bnlab.dtypes import FLOAT64, compute_type
@@ -14,7 +14,7 @@ from bnlab.functional.validate import TENSORS, channel_axis_of, check_arrays
 from bnlab.optional import tracing_compiler
 from bnlab.runtime import backends
 from bnlab.runtime.arrays import Description, as_array, describe
-from bnlab.runtime.arrays.call_cache import KnownCalls
+from bnlab.runtime.arrays.call_cache import CallCache
 from bnlab.runtime.arrays.libraries import Dims
 from bnlab.runtime.arrays.prepared import prepare
 from bnlab.runtime.interface import Backend
@@ -22,35 +22,52 @@ from bnlab.runtime.interface import Backend
 STRATEGIES = ("resident", "split")
 _OPTIONAL = ("scale", "bias", "residual", "y", "running_mean", "running_var", "mean_dscale", "mean_dbias")
 
-# task, activation, channel_axis, backend, strategy, poison
-Options = tuple[str, str | None, int, str, str | None, bool]
-
-_prepared = KnownCalls()
+_prepared: CallCache[Callable[..., Any]] = CallCache()
 
 
-def prepared(options: Options, arrays: tuple[Any, ...]) -> Callable[..., Any]:
-    """A function of the task's `arrays`, then its reals, then `out`."""
+class Options(NamedTuple):
+    """All that a prepared call depends on besides its arrays."""
+
+    task: str
+    activation: str | None = None
+    channel_axis: int = 1
+    backend: str = "auto"
+    strategy: str | None = None
+    poison: bool = False
+
+
+def prepared(
+    arrays: tuple[Any, ...],
+    task: str,
+    activation: str | None = None,
+    channel_axis: int = 1,
+    backend: str = "auto",
+    strategy: str | None = None,
+    poison: bool = False,
+) -> Callable[..., Any]:
+    """A function of `arrays`, which are in the order of TASKS[task], then the task's scalars, then `out`."""
+    key = task, activation, channel_axis, backend, strategy, poison  # an Options takes too long to build
     if compiler := tracing_compiler():
-        return partial(compiler.disable(_untraced), options, len(arrays))
-    if call := _prepared.find(options, arrays):
+        return partial(compiler.disable(_untraced), key, len(arrays))
+    if call := _prepared.find(key, arrays):
         return call
-    named = _named(options[0], arrays)
-    converted = tuple(map(named.get, TASKS[options[0]][1]))
+    named = _named(task, arrays)
+    converted = tuple(map(named.get, TASKS[task].arrays))
     if any(new is not old for new, old in zip(converted, arrays, strict=True)):
-        return lambda *args: prepared(options, converted)(*converted, *args[len(arrays) :])
-    call = _prepare(options, named, arrays)
-    _prepared.add(options, arrays, call)
+        return lambda *args: prepared(converted, *key)(*converted, *args[len(arrays) :])
+    call = _prepare(Options(*key), named, arrays)
+    _prepared.add(key, arrays, call)
     return call
 
 
-def _untraced(options: Options, count: int, *args: Any) -> Any:
+def _untraced(options: tuple[Any, ...], count: int, *args: Any) -> Any:
     """A call that torch.compile leaves out of its graph: it can't follow pointers into a kernel."""
-    return prepared(options, args[:count])(*args)
+    return prepared(args[:count], *options)(*args)
 
 
 def _named(task: str, arrays: tuple[Any, ...]) -> dict[str, Any]:
     named = {}
-    for name, value in zip(TASKS[task][1], arrays, strict=True):
+    for name, value in zip(TASKS[task].arrays, arrays, strict=True):
         if value is None and name not in _OPTIONAL:
             raise InputError(f"{name} is None, but it must be an array. Only scale and bias can be left out.")
         if value is not None:
@@ -69,13 +86,13 @@ class _Problem:
 
 
 def _problem(options: Options, arrays: Mapping[str, Description]) -> _Problem:
-    task, activation, channel_axis, backend_name, _, _ = options
+    task, activation = options.task, options.activation
     if activation not in (None, "relu"):
         raise InputError(f"Unknown activation {activation!r}: use 'relu' or None.")
     if activation and "dy" in arrays and "y" not in arrays:
         raise InputError("The gradient of a fused ReLU needs the forward's output: pass y=.")
     x = arrays["x"]
-    axis = channel_axis_of(x, channel_axis)
+    axis = channel_axis_of(x, options.channel_axis)
     check_arrays(arrays, axis)
 
     # Whatever order x's axes have in memory, it is (outer, channels, inner).
@@ -91,7 +108,7 @@ def _problem(options: Options, arrays: Mapping[str, Description]) -> _Problem:
             f"Training needs more than one value per channel to take a variance, but x has shape {x.shape}. "
             "Use a larger batch, or batch_norm with stored statistics."
         )
-    backend = backends.resolve(backend_name, x.on_device)
+    backend = backends.resolve(options.backend, x.on_device)
     dtypes = tuple((name, array.dtype) for name, array in arrays.items())
     code = program(backend.target, task, dtypes, activation is not None, inner == 1)
     return _Problem(backend, code, {"outer": outer, "channels": channels, "inner": inner}, order)
@@ -107,8 +124,8 @@ def _prepare(options: Options, named: Mapping[str, Any], arrays: tuple[Any, ...]
         arrays,
         [shape if buffer.name in TENSORS else per_channel for buffer in outputs],
         problem.sizes,
-        strategy=options[4],
-        poison=options[5],
+        strategy=options.strategy,
+        poison=options.poison,
         order=problem.order,
         in_place=outputs[0].name in TENSORS,
     )
@@ -128,8 +145,10 @@ def explain(pass_name: str, x: Any, *, channel_axis: int = 1, backend: str = "au
     dtype = compute_type(tensor.dtype) if pass_name == "inference" else FLOAT64
     vector = Description(tensor.kind, (1 if axis is None else tensor.shape[axis],), dtype, (dtype.itemsize,))
     arrays = {
-        name: tensor if name in TENSORS else vector for name in TASKS[pass_name][1] if name not in _OPTIONAL
+        name: tensor if name in TENSORS else vector
+        for name in TASKS[pass_name].arrays
+        if name not in _OPTIONAL
     }
-    problem = _problem((pass_name, None, channel_axis, backend, None, False), arrays)
+    problem = _problem(Options(pass_name, channel_axis=channel_axis, backend=backend), arrays)
     facts = problem.backend.facts(problem.backend.workplace(tensor.kind))
     return problem.program.steps[0].choose(problem.sizes | facts)

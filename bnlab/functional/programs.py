@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from operator import itemgetter
 from typing import Literal
 
 from bnlab.codegen import batchnorm
@@ -12,17 +13,25 @@ from bnlab.codegen.program import Buffer, Program, Real, Target
 from bnlab.dtypes import FLOAT64, DType, compute_type
 from bnlab.functional.validate import TENSORS
 
+
+class Task:
+    """One job of the functions: the pass that does it, and the arrays that its call takes, in order."""
+
+    def __init__(self, pass_name: Pass, *arrays: str) -> None:
+        self.pass_name, self.arrays = pass_name, arrays
+        self.in_order = itemgetter(*arrays)  # from a dict of arrays by name
+
+
 _GRADIENT = ("x", "dy", "y", "scale", "mean", "inv_std", "mean_dscale", "mean_dbias")
-# task: (the pass that does it, its arguments in order)
-TASKS: dict[str, tuple[Pass, tuple[str, ...]]] = {
-    "inference": ("inference", ("x", "scale", "bias", "mean", "var", "residual")),
-    "train": ("train", ("x", "scale", "bias", "residual", "running_mean", "running_var")),
-    "moments": ("train", ("x",)),
-    "backward": ("backward", _GRADIENT),
-    "backward+residual": ("backward", _GRADIENT),
-    "backward_eval": ("backward_eval", _GRADIENT),
-    "backward_eval+residual": ("backward_eval", _GRADIENT),
-    "gradient_sums": ("backward", ("x", "dy", "y", "mean", "inv_std")),
+TASKS = {
+    "inference": Task("inference", "x", "scale", "bias", "mean", "var", "residual"),
+    "train": Task("train", "x", "scale", "bias", "residual", "running_mean", "running_var"),
+    "moments": Task("train", "x"),
+    "backward": Task("backward", *_GRADIENT),
+    "backward+residual": Task("backward", *_GRADIENT),
+    "backward_eval": Task("backward_eval", *_GRADIENT),
+    "backward_eval+residual": Task("backward_eval", *_GRADIENT),
+    "gradient_sums": Task("backward", "x", "dy", "y", "mean", "inv_std"),
 }
 # (training, residual_grad): task
 BACKWARD = {
@@ -72,7 +81,7 @@ def program(
         running, reals = Running(mean, var, mean, var, WEIGHT, LOST), (EPS, WEIGHT, LOST)
     activation = RELU if relu else None
     job = Job.of(
-        TASKS[task][0],
+        TASKS[task].pass_name,
         shape,
         inputs | outputs,
         eps=EPS if reals else None,

@@ -15,7 +15,7 @@ CONVENTIONS = {"pytorch": (False, True), "onnx": (True, False), "daphne": (False
 
 
 def running_factors(momentum: Any, convention: str) -> tuple[float, float]:
-    """The batch's weight, and what its variance takes from n in the divisor."""
+    """The batch's weight in the update, and ddof: its variance divides by n - ddof."""
     rule = CONVENTIONS.get(convention.lower()) if isinstance(convention, str) else None
     if rule is None:
         raise InputError(f"Unknown convention {convention!r}: use 'pytorch', 'onnx' or 'daphne'.")
@@ -43,13 +43,13 @@ def update_running(
     not changed, and each result has its input's kind and dtype. This is a few values a channel, so it
     runs on the host whatever the `backend`; batch_norm_train(running=) does it in the kernel.
     """
-    weight, lost = running_factors(momentum, convention)
+    weight, ddof = running_factors(momentum, convention)
     if backend != "auto":
         backends.resolve(backend)
     if not hasattr(count, "__index__") or np.ndim(count) or count < 0:
         raise InputError(f"count must be the number of values in a channel, not {count!r}.")
     count = int(count)
-    if count == lost == 1:
+    if count == ddof == 1:
         raise InputError(
             "PyTorch's running variance divides by count - 1, so it needs more than one value a channel."
         )
@@ -69,4 +69,4 @@ def update_running(
         )
         return convert(np.array(new, dtype), describe(arrays[f"running_{name}"]).kind)
 
-    return blend("mean", 1.0), blend("var", count / (count - lost) if count else 1.0)
+    return blend("mean", 1.0), blend("var", count / (count - ddof) if count else 1.0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bnlab import torch_private
-from bnlab.nn import compiled, eager, repeat, sync
+from bnlab.nn import compiled, eager, fast_path, sync
 from bnlab.nn.inputs import LayerError, check_parameter, dense, is_recorded, needs_stock, one_value_error
 from bnlab.torch_modules import StockLayer
 
@@ -35,7 +35,7 @@ class Layer(StockLayer):
 def run_layer(layer: Layer, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
     """A layer's forward pass, by the path that suits the input and whatever is tracing it."""
     try:
-        if not is_recorded() and (y := repeat.step(layer, x, residual, activation)) is not None:
+        if not is_recorded() and (y := fast_path.step(layer, x, residual, activation)) is not None:
             return y
     except ValueError as error:
         raise _layer_error(layer, error) from None
@@ -64,7 +64,7 @@ def run_layer(layer: Layer, x: Tensor, residual: Tensor | None, activation: str 
             return compiled.normalize(dense_x, weight, bias, residual, settings)
         y = eager.normalize(dense_x, weight, bias, residual, settings)
         if dense_x is x:
-            repeat.remember(layer, x, residual, activation)
+            fast_path.remember(layer, x, residual, activation)
         return y
     except ValueError as error:
         raise _layer_error(layer, error) from None

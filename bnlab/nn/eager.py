@@ -1,21 +1,22 @@
 """The eager path: one `autograd.Function`, which costs half as much per call as a custom operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bnlab import functional, torch_private
-from bnlab.functional.prepare import Options, prepared
-from bnlab.functional.programs import BACKWARD
+from bnlab.functional.prepare import prepared
+from bnlab.functional.programs import TASKS
 from bnlab.functional.running import running_factors
 from bnlab.functional.validate import checked_eps, pair
 from bnlab.nn.inputs import has_memory, is_recorded
-from bnlab.runtime.arrays.call_cache import Call
 
 # What a call needs besides the four tensors that get gradients: the running mean and variance (or None),
 # whether to use the batch's statistics, momentum, eps and the activation. Function.apply pays per argument.
 Settings = tuple[Any, bool, Any, float, str | None]
+PreparedCall = Callable[..., Any]
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -26,11 +27,11 @@ def normalize(
     if training and running is not None:
         running, momentum = pair(running, "running"), running_factors(momentum, "pytorch")[0]
     settings = running, training, momentum, checked_eps(eps), activation
-    call = kernel(x, weight, bias, residual, running, training, activation)
+    call = prepare(x, weight, bias, residual, running, training, activation)
     return run(call, x, weight, bias, residual, settings)
 
 
-def kernel(
+def prepare(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -38,35 +39,46 @@ def kernel(
     running: Any,
     training: bool,
     activation: str | None,
-) -> Call:
+) -> PreparedCall:
     """The prepared call of the forward pass, for any tensors like these."""
-    if training:
-        return prepared(
-            _options("train", activation), (x, weight, bias, residual, *(running or (None, None)))
-        )
-    return prepared(_options("inference", activation), (x, weight, bias, *running, residual))
+    mean, var = running or (None, None)
+    arrays = _arrays(training, x, weight, bias, residual, mean, var)
+    return prepared(arrays, "train" if training else "inference", activation)
 
 
 def run(
-    call: Call,
+    call: PreparedCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     settings: Settings,
 ) -> Tensor:
-    """`call` is the `kernel` for the other arguments, and they have been checked."""
+    """`call` is what `prepare` gave for the other arguments, and they have been checked."""
     if torch.is_grad_enabled():
         return _apply(x, weight, bias, residual, (call, settings))
     return _forward(call, x, weight, bias, residual, settings)[0]
 
 
-def _options(task: str, activation: str | None) -> Options:
-    return task, activation, 1, "auto", None, False
+def _arrays(training: bool, x: Any, scale: Any, bias: Any, residual: Any, mean: Any, var: Any) -> Any:
+    if training:
+        return TASKS["train"].in_order(
+            {
+                "x": x,
+                "scale": scale,
+                "bias": bias,
+                "residual": residual,
+                "running_mean": mean,
+                "running_var": var,
+            }
+        )
+    return TASKS["inference"].in_order(
+        {"x": x, "scale": scale, "bias": bias, "residual": residual, "mean": mean, "var": var}
+    )
 
 
 def _forward(
-    call: Call,
+    call: PreparedCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -75,12 +87,12 @@ def _forward(
 ) -> tuple[Any, ...]:
     running, training, momentum, eps, _ = settings
     if not training:
-        return (call(x, weight, bias, *running, residual, eps),)
+        return (call(*_arrays(False, x, weight, bias, residual, running[0], running[1]), eps),)
     if running is None:
-        return call(x, weight, bias, residual, None, None, eps)
-    # Through .data: PyTorch's update isn't counted as a change either, so a graph that saved them still runs.
+        return call(*_arrays(True, x, weight, bias, residual, None, None), eps)
+    # `.data` leaves their version counters alone, as PyTorch does, so a graph that saved them still runs.
     mean, var = running[0].data, running[1].data
-    return call(x, weight, bias, residual, mean, var, eps, momentum, 1.0)  # the variance divides by n - 1
+    return call(*_arrays(True, x, weight, bias, residual, mean, var), eps, momentum, 1.0)  # ddof = 1
 
 
 def stored_statistics(mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -96,9 +108,9 @@ class BnlabBatchNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        how: tuple[Call, Settings],
+        step: tuple[PreparedCall, Settings],
     ) -> Tensor:
-        call, settings = how
+        call, settings = step
         running, training, _, eps, activation = ctx.settings = settings
         results = _forward(call, x, weight, bias, residual, settings)
         y = results[0]
@@ -114,11 +126,20 @@ class BnlabBatchNorm(torch.autograd.Function):
         x, weight, mean, inv_std, y = ctx.saved_tensors
         _, training, _, eps, activation = ctx.settings
         for_x, for_weight, for_bias, for_residual, _ = ctx.needs_input_grad
-        if torch.is_grad_enabled() or is_recorded() or not has_memory(dy):  # the first: create_graph=True
+        if torch.is_grad_enabled() or is_recorded() or not has_memory(dy):  # grad mode: create_graph=True
             found = _differentiable_backward(dy, x, weight, mean, inv_std, y, training, eps)
         elif for_x or for_residual:
-            arrays = x, dy, y, weight, mean, inv_std, None, None
-            found = prepared(_options(BACKWARD[training, for_residual], activation), arrays)(*arrays)
+            found = functional.batch_norm_backward(
+                dy,
+                x,
+                weight,
+                mean,
+                inv_std,
+                training=training,
+                y=y,
+                activation=activation,
+                residual_grad=for_residual,
+            )
         else:
             found = None, *functional.gradient_sums(dy, x, mean, inv_std, y=y, activation=activation)
         return (
@@ -160,5 +181,5 @@ def _differentiable_backward(
     if training and x.numel():
         count = x.numel() // x.size(1)
         direct = g - (dbias.view(per_channel) + x_hat * dscale.view(per_channel)) / count
-    gain = inv_std if weight is None else inv_std * weight
-    return direct * gain.view(per_channel), dscale, dbias, g
+    factor = inv_std if weight is None else inv_std * weight
+    return direct * factor.view(per_channel), dscale, dbias, g

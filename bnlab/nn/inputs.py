@@ -21,7 +21,7 @@ def is_plain(x: Tensor) -> bool:
 
 
 def has_memory(x: Tensor) -> bool:
-    """A batch of gradients has none to point a kernel at, nor do the zeros that some formulas return."""
+    """False for vmap's batched gradients and for autograd's ZeroTensor, which have no data pointer."""
     try:
         return is_plain(x) and (x.data_ptr() != 0 or not x.numel())
     except RuntimeError:
@@ -34,7 +34,7 @@ def is_recorded() -> bool:
 
 
 def needs_stock(x: Tensor) -> bool:
-    """Whether only PyTorch's own operators will do. Of all that record, torch.compile alone takes ours."""
+    """Whether to fall back on PyTorch's operators. Of the tracers, only torch.compile can record ours."""
     if not is_plain(x):
         return True
     if torch.compiler.is_compiling():
@@ -75,12 +75,14 @@ def dense(x: Tensor) -> Tensor:
     """
     if x.is_contiguous():
         return x
-    if x.dim() in _CHANNELS_LAST and (x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]) or _nests(x)):
+    if x.dim() in _CHANNELS_LAST and (
+        x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]) or _has_channels_last_strides(x)
+    ):
         return x.contiguous(memory_format=_CHANNELS_LAST[x.dim()])
     return x.contiguous()
 
 
-def _nests(x: Tensor) -> bool:
+def _has_channels_last_strides(x: Tensor) -> bool:
     """PyTorch's test for a slice of a channels-last tensor: each axis steps over all those inside it."""
     span = x.stride(1)
     for axis in (1, *range(x.dim() - 1, 1, -1), 0):

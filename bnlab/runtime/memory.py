@@ -1,4 +1,4 @@
-"""Reuses the memory of large host outputs, because fresh pages cost more than BN itself.
+"""Reuses the memory of large host outputs, because page faults on new memory cost more than BN itself.
 
 The pool keeps a reference to each block that it hands out, and reuses one that nothing else refers to.
 A finalizer could give blocks back sooner, but Python drops a KeyboardInterrupt that lands in one.
@@ -14,8 +14,8 @@ import numpy as np
 SMALLEST = 1 << 18  # below this, malloc reuses memory well enough
 MAX_BYTES = 1 << 29
 MAX_BLOCKS = 128
-# Large inputs start a little way into a page. If results started further in, each load would have the low
-# address bits of a store just made, and wait for it.
+# Avoids 4K aliasing. malloc puts a large input just past a page boundary, and if the result lay a little
+# further into its page, each load would wait for a recent store with the same low 12 address bits.
 ALIGNMENT = 4096
 
 _ffi: Any = _cffi_backend.FFI()
@@ -27,18 +27,18 @@ class Block:
 
     def __init__(self, size: int) -> None:
         self.size, self.memory = size, self.allocate(size)
-        self.unshared = self.users()
+        self.idle_references = self.references()
 
     def allocate(self, size: int) -> Any:
-        spacious = np.empty(size + ALIGNMENT, np.uint8)
-        # Not a NumPy view: views of a view refer to the array beneath, where they would go uncounted.
-        return _ffi.buffer(_ffi.from_buffer(spacious[-spacious.ctypes.data % ALIGNMENT :]), size)
+        padded = np.empty(size + ALIGNMENT, np.uint8)
+        # Not a NumPy view: views of a view hold a reference to its base, so its own count would miss them.
+        return _ffi.buffer(_ffi.from_buffer(padded[-padded.ctypes.data % ALIGNMENT :]), size)
 
-    def users(self) -> object:
+    def references(self) -> object:
         return sys.getrefcount(self.memory)
 
-    def is_intact(self) -> bool:
-        """Whether its last user left it fit for the next."""
+    def is_reusable(self) -> bool:
+        """False if the last holder resized or shared it."""
         return True
 
 
@@ -49,19 +49,19 @@ _blocks: list[Block] = []
 def take(size: int, kind: type[Block] = Block) -> Any:
     """`size` uninitialised bytes, which stay the caller's for as long as anything refers to them."""
     for block in reversed(_blocks):
-        if block.size == size and type(block) is kind and block.users() == block.unshared:
+        if block.size == size and type(block) is kind and block.references() == block.idle_references:
             try:
                 _blocks.remove(block)
             except ValueError:  # another thread was quicker
                 continue
-            if block.users() == block.unshared and block.is_intact():
+            if block.references() == block.idle_references and block.is_reusable():
                 memory = block.memory
                 _blocks.append(block)
                 return memory
     memory = (block := kind(size)).memory
     if size <= MAX_BYTES:
         while (count := len(_blocks)) >= MAX_BLOCKS or size + sum(b.size for b in _blocks) > MAX_BYTES:
-            # At random: a training loop that outgrows the pool would always want the oldest next.
+            # Evict at random: LRU would always miss in a training loop that outgrows the pool.
             del _blocks[(at := _pick(count or 1)) : at + 1]
         _blocks.append(block)
     return memory

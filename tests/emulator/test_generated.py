@@ -11,7 +11,7 @@ import bnlab
 from bnlab import functional
 from bnlab.errors import InputError, KernelError
 from bnlab.functional import prepare
-from bnlab.runtime.arrays.call_cache import KnownCalls
+from bnlab.runtime.arrays.call_cache import CallCache
 from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
 
@@ -34,7 +34,7 @@ def launched(monkeypatch):
             names.add(name)
 
     monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(Watched))
-    monkeypatch.setattr(prepare, "_prepared", KnownCalls())
+    monkeypatch.setattr(prepare, "_prepared", CallCache())
     return names
 
 
@@ -114,7 +114,7 @@ def test_the_checks_do_see_generated_kernels(monkeypatch, rng):
         return load(re.sub(r"__syncthreads(\(\);|_or)", "", source))
 
     monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(careless))
-    monkeypatch.setattr(prepare, "_prepared", KnownCalls())
+    monkeypatch.setattr(prepare, "_prepared", CallCache())
     x, _, _, *parameters = data(rng, (3, 5, 64))
     with pytest.raises(KernelError, match="Race"):
         bnlab.batch_norm(x, *parameters, backend="emulator")

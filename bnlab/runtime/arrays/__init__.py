@@ -1,11 +1,7 @@
 """Takes in users' arrays: what they are, and how they lie in memory."""
 
 import sys
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
-from operator import attrgetter
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -105,44 +101,6 @@ def as_array(value: Any, what: str) -> Any:
     if array.dtype.kind in "OUS":
         raise InputError(f"{what} must be a NumPy, PyTorch or CuPy array, not {type(value).__name__}.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def _torch_signature(array: Any) -> Hashable:
-    try:
-        return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
-    except RuntimeError:  # sparse or nested, which as_array refuses
-        return "not strided"
-
-
-class _Signatures(dict[type, Callable[[Any], Hashable]]):
-    def __missing__(self, cls: Any) -> Callable[[Any], Hashable]:
-        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-        if (
-            torch
-            and issubclass(cls, torch.Tensor)
-            and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        ):
-            self[cls] = _torch_signature
-        elif cupy and issubclass(cls, cupy.ndarray):
-            self[cls] = attrgetter(*CuPy.fields)
-        else:
-            self[cls] = type
-        return self[cls]
-
-
-# SIGNATURES[type(a)](a) is signature(a), less one Python call.
-SIGNATURES = _Signatures({np.ndarray: attrgetter(*NumPy.fields)})
-
-
-def signature(array: Any) -> Hashable:
-    """Equal for arrays that one prepared call can take. What as_array must convert matches no array."""
-    return SIGNATURES[type(array)](array)
-
-
-@lru_cache(maxsize=512)
-def code(text: str, mode: str) -> CodeType:
-    """Python that bnlab wrote for one kind of call. No user's text goes into it."""
-    return compile(text, "<bnlab call>", mode)
 
 
 def convert(array: Any, kind: Kind) -> Any:

@@ -1,50 +1,67 @@
-"""Prepared calls, found again by the arrays that they can take."""
+"""The cache of prepared calls. A call serves all arrays of one type, shape, strides, dtype and device."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
-from bnlab.runtime.arrays import code, kind_of
+import numpy as np
 
-Call = Callable[..., Any]
-MAX_KEYS, MAX_OF_ONE_KEY = 1024, 16
+from bnlab.runtime.arrays import kind_of
+
+MAX_PER_KEY = 16
+T = TypeVar("T")
 
 
-class KnownCalls:
-    """`options` is whatever a call depends on besides its arrays, of which all but the first may be None."""
+class CallCache(Generic[T]):
+    """Keyed by `options` (whatever a call depends on besides its arrays) and the first array's shape.
 
-    def __init__(self) -> None:
-        self._calls: dict[Hashable, list[tuple[Callable[..., bool], Call]]] = {}
+    The arrays are then compared one by one, which costs less than hashing them all. Any but the first
+    may be None. Equal options must come with equally many arrays.
+    """
 
-    def find(self, options: Hashable, arrays: Sequence[Any]) -> Call | None:
+    def __init__(self, max_keys: int = 1024) -> None:
+        self._max_keys = max_keys
+        self._entries: dict[Hashable, list[tuple[list[Any], T]]] = {}
+
+    def find(self, options: Hashable, arrays: Sequence[Any]) -> T | None:
         try:
-            for matches, call in self._calls[options, arrays[0].shape]:
-                if matches(*arrays):
+            for patterns, call in self._entries[options, arrays[0].shape if arrays else None]:
+                for i, cls, matches, shape, strides, dtype in patterns:
+                    array = arrays[i]
+                    if type(array) is not cls:
+                        break
+                    if matches is not None:
+                        if not matches(array):
+                            break
+                    elif array is not None and (
+                        array.shape != shape
+                        or array.strides != strides
+                        or (array.dtype is not dtype and array.dtype != dtype)  # `is` is much the faster
+                    ):
+                        break
+                else:
                     return call
         except (AttributeError, KeyError, RuntimeError, TypeError):
             pass  # new arguments, or bad ones: preparing a call names the cause
         return None
 
-    def add(self, options: Hashable, arrays: Sequence[Any], call: Call) -> None:
-        if len(self._calls) >= MAX_KEYS:
-            self.clear()
-        key = options, arrays[0].shape
-        self._calls[key] = [(_matcher(arrays), call), *self._calls.get(key, [])][:MAX_OF_ONE_KEY]
+    def add(self, options: Hashable, arrays: Sequence[Any], call: T) -> None:
+        for oldest in list(self._entries)[: 1 - self._max_keys]:
+            self._entries.pop(oldest, None)
+        key = options, arrays[0].shape if arrays else None
+        patterns = [(i, type(array), *_pattern(array)) for i, array in enumerate(arrays)]
+        self._entries[key] = [(patterns, call), *self._entries.get(key, [])][:MAX_PER_KEY]
 
     def clear(self) -> None:
-        self._calls.clear()
+        self._entries.clear()
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
-def _matcher(arrays: Sequence[Any]) -> Callable[..., bool]:
-    """Tests whether other arrays are like these, at half the cost of hashing their signatures."""
-    tests, names = [], {}
-    for i, array in enumerate(arrays):
-        if array is None:
-            tests.append(f"a{i} is None")
-            continue
-        tests.append(f"type(a{i}) is type{i}")
-        names[f"type{i}"] = type(array)
-        for k, (test, value) in enumerate(kind_of(array).tests(array)):
-            tests.append(test.format(a=f"a{i}", v=f"value{i}_{k}"))
-            names[f"value{i}_{k}"] = value
-    parameters = ", ".join(f"a{i}" for i in range(len(arrays)))
-    return eval(code(f"lambda {parameters}: {' and '.join(tests)}", "eval"), names)
+def _pattern(array: Any) -> tuple[Any, ...]:
+    """A predicate, or else a shape, strides and dtype: for NumPy, a call would cost as much as the test."""
+    if array is None:
+        return None, None, None, None
+    if isinstance(array, np.ndarray):
+        return None, array.shape, array.strides, array.dtype
+    return kind_of(array).matcher(array), None, None, None

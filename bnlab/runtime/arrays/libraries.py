@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -31,17 +32,14 @@ def dense_strides(shape: Dims, order: Dims) -> Dims:
 
 
 @dataclass(frozen=True)
-class NumPy:
-    device: int | None = None  # the GPU's number
-    fields: ClassVar[tuple[str, ...]] = ("shape", "strides", "dtype")  # all that a prepared call depends on
+class Kind(ABC):
+    """A kind of array: a library, and a device. The defaults suit a library with NumPy's attributes."""
 
-    def tests(self, array: Any) -> list[tuple[str, Any]]:
-        """Python tests that an array {a} of the same type is like this one, each with its value {v}."""
-        # Equal dtypes are nearly always one object, and comparing them is slow.
-        same = {"dtype": "({a}.dtype is {v} or {a}.dtype == {v})"}
-        return [
-            (same.get(field, f"{{a}}.{field} == {{v}}"), attrgetter(field)(array)) for field in self.fields
-        ]
+    device: int | None = None  # the GPU's index, or None for the host
+
+    def matcher(self, like: Any) -> Callable[[Any], bool]:
+        """Tests an array of the same type for all that a prepared call depends on."""
+        raise NotImplementedError
 
     def dtype(self, array: Any) -> DType:
         return array.dtype
@@ -53,8 +51,40 @@ class NumPy:
         """Whether the values are minus what the memory holds, as in the imaginary part of a conjugate."""
         return False
 
-    def address(self, array: Any) -> int:
-        return array.ctypes.data
+    @property
+    @abstractmethod
+    def address(self) -> Callable[[Any], int]:
+        """A function that gives the address of an array's first element."""
+
+    @abstractmethod
+    def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
+        """A function that makes an uninitialised array, dense with its axes in `order`."""
+
+    @abstractmethod
+    def assign(self, target: Any, source: Any) -> None:
+        """Copy an array of this kind, or a float, into `target`."""
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> np.ndarray: ...
+
+    @abstractmethod
+    def from_numpy(self, array: np.ndarray) -> Any: ...
+
+    @property
+    def written(self) -> Callable[[tuple[Any, ...]], None] | None:
+        """A function to call on arrays that a kernel changed in place, if the library tracks that."""
+        return None
+
+    def stream(self) -> Callable[[], int]:
+        """A function that gives the handle of the library's current CUDA stream."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class NumPy(Kind):
+    @property
+    def address(self) -> Callable[[Any], int]:
+        return attrgetter("ctypes.data")
 
     def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
         strides = tuple(step * dtype.itemsize for step in dense_strides(shape, order))
@@ -67,26 +97,23 @@ class NumPy:
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
 
-    @property
-    def written(self) -> Callable[[tuple[Any, ...]], None] | None:
-        """What tells the arrays' library that a kernel changed them in place, if it needs telling."""
-        return None
-
     def to_numpy(self, array: Any) -> np.ndarray:
         return array
 
     def from_numpy(self, array: np.ndarray) -> Any:
         return array
 
-    def stream(self) -> Callable[[], int]:
-        """A function that gives the handle of the library's current CUDA stream."""
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
-class CuPy(NumPy):
-    fields = (*NumPy.fields, "data.device_id")
-    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
+class CuPy(Kind):
+    def matcher(self, like: Any) -> Callable[[Any], bool]:
+        layout = attrgetter("shape", "strides", "dtype", "data.device_id")
+        expected = layout(like)
+        return lambda array: layout(array) == expected
+
+    @property
+    def address(self) -> Callable[[Any], int]:
+        return attrgetter("data.ptr")
 
     def allocator(self, shape: Dims, dtype: DType, order: Dims) -> Callable[[], Any]:
         cupy = require("cupy", "A GPU array")
@@ -123,11 +150,9 @@ class CuPy(NumPy):
 
 
 @dataclass(frozen=True)
-class Torch(NumPy):
-    def tests(self, array: Any) -> list[tuple[str, Any]]:
-        # The matcher aborts the process on a tensor that has no shape or strides, so rule those out first.
-        strided = "{a}.layout is {v} and not {a}.is_nested", self._torch.strided
-        return [strided, ("{v}({a})", _private().matcher(array))]
+class Torch(Kind):
+    def matcher(self, like: Any) -> Callable[[Any], bool]:
+        return _private().matcher(like)
 
     @cached_property
     def _torch(self) -> Any:
@@ -197,20 +222,17 @@ class _Storage(memory.Block):
     def allocate(self, size: int) -> Any:
         return require("torch", "A tensor").UntypedStorage(size, device="cpu")
 
-    def users(self) -> object:
+    def references(self) -> object:
         tensors = _private().storage_users(self.memory)
-        return object() if tensors is None else (tensors, super().users())
+        return object() if tensors is None else (tensors, super().references())
 
-    def is_intact(self) -> bool:
+    def is_reusable(self) -> bool:
         return self.memory.nbytes() == self.size and self.memory.resizable() and not self.memory.is_shared()
 
 
 @cache
 def _private() -> Any:
     return import_module("bnlab.torch_private")
-
-
-Kind = NumPy
 
 
 def _portable(dtype: DType) -> DType:

@@ -1,20 +1,22 @@
 """Joins users' arrays to a bound program: allocation, layout, and copies between devices.
 
-Everything that follows from the arrays' signatures is decided once, in `prepare`. What is left
-for each call is written out as straight-line Python, because small calls are all overhead.
+Everything that follows from the arrays' shapes, strides and dtypes is decided once, in `prepare`.
+What is left for each call is written out as straight-line Python, because small calls are all overhead.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import repeat
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from bnlab.codegen.program import Buffer, Program
 from bnlab.errors import InputError
-from bnlab.runtime.arrays import Description, as_array, code, convert, describe, signature
+from bnlab.runtime.arrays import Description, as_array, convert, describe
+from bnlab.runtime.arrays.call_cache import CallCache
 from bnlab.runtime.arrays.libraries import Dims, NumPy, Torch
 from bnlab.runtime.interface import Backend
 
@@ -31,7 +33,7 @@ def prepare(
     order: Dims | None = None,
     in_place: bool = False,
 ) -> Any:
-    """`call(*inputs, *reals, out=None)`, for any inputs with these signatures.
+    """`call(*inputs, *reals, out=None)`, for any inputs like these.
 
     It returns the outputs, which have `shapes`, as arrays of the first input's kind: one array, or a
     tuple. `out` takes the first. `call.program` holds the strategies that were picked. An input that is
@@ -42,11 +44,11 @@ def prepare(
     `poison` fills the outputs with NaN first.
     """
     given = [describe(each) for each in inputs if each is not None]
-    plan = _Plan(program, backend, given, shapes, order, in_place, poison)
-    return plan.compile(sizes, strategy, [each is not None for each in inputs])
+    writer = _CallWriter(program, backend, given, shapes, order, in_place, poison)
+    return writer.compile(sizes, strategy, [each is not None for each in inputs])
 
 
-class _Plan:
+class _CallWriter:
     def __init__(
         self,
         program: Program,
@@ -65,10 +67,10 @@ class _Plan:
         )
         self.order, self.in_place, self.poison = order, in_place, poison
         self.updated = [i for i, buffer in enumerate(program.inputs) if buffer.role == "updated"]
-        self.home = inputs[0].kind if inputs else NumPy()
-        self.kind = backend.workplace(self.home)
+        self.caller_kind = inputs[0].kind if inputs else NumPy()
+        self.kind = backend.workplace(self.caller_kind)
         self.staged = [i for i, each in enumerate(inputs) if not self._usable(each)]
-        self.outs: dict[Any, Callable[..., bool]] = {}
+        self.out_rules: CallCache[Callable[..., bool]] = CallCache()
 
     def _order(self, shape: Dims) -> Dims:
         return self.order if self.order and len(self.order) == len(shape) else tuple(range(len(shape)))
@@ -80,7 +82,7 @@ class _Plan:
         return self.kind.allocator(shape, buffer.dtype, self._order(shape))
 
     def _stage(self, allocate: Callable[[], Any], array: Any, spare: Any = None) -> Any:
-        """`array` where the back end can reach it, and dense; in `spare`, if it has to be rearranged."""
+        """`array` dense, and on the back end's device. A copy goes into `spare`, if that is given."""
         array = convert(array, self.kind)
         if self._usable(describe(array)):
             return array
@@ -95,11 +97,11 @@ class _Plan:
 
     def _can_write(self, out: Any, *arrays: Any) -> bool:
         """Whether kernels can write straight to `out`. If not, the result is copied there."""
-        key = signature(out)
-        if key not in self.outs:
-            self.outs[key] = self._out_rule(out)
+        if (rule := self.out_rules.find(None, (out,))) is None:
+            rule = self._out_rule(out)
+            self.out_rules.add(None, (out,), rule)
         _require_writable(out, "out")
-        return self.outs[key](out, arrays)
+        return rule(out, arrays)
 
     def _out_rule(self, out: Any) -> Callable[..., bool]:
         if as_array(out, "out") is not out:
@@ -119,10 +121,10 @@ class _Plan:
             if each.kind.device == self.kind.device
         ]
 
-        # NumPy is slow to tell an address, but quick to rule an overlap out.
-        all_numpy = all(type(each.kind) is NumPy for each in self.inputs)
+        # Reading a NumPy array's address is slower than `may_share_memory`.
+        all_numpy = all(isinstance(each.kind, NumPy) for each in self.inputs)
 
-        def apart(out: Any, arrays: tuple[Any, ...]) -> bool:
+        def is_disjoint(out: Any, arrays: tuple[Any, ...]) -> bool:
             if all_numpy and not any(map(np.may_share_memory, repeat(out), arrays)):
                 return True
             start = address(out)
@@ -132,13 +134,20 @@ class _Plan:
                     return False
             return True
 
-        return apart
+        return is_disjoint
 
     def compile(self, sizes: Mapping[str, int], strategy: str | None, slots: Sequence[bool]) -> Any:
         program, kind = self.program, self.kind
         bound = self.backend.bind(program, {**sizes, **self.backend.facts(kind)}, kind, strategy)
-        names: dict[str, Any] = {"run": bound.run, "fail": bound.fail, "nan": math.nan, "hollow": _hollow}
-        names.update(assign=kind.assign, written=kind.written, home=partial(convert, kind=self.home))
+        names: dict[str, Any] = {
+            "run": bound.run,
+            "fail": bound.fail,
+            "nan": math.nan,
+            "null_pointer": _null_pointer,
+        }
+        names.update(
+            assign=kind.assign, written=kind.written, to_caller=partial(convert, kind=self.caller_kind)
+        )
         names.update(can_write=self._can_write, put=self._put, writable=_require_writable)
         ins = [f"a{i}" for i in range(len(self.inputs))]
         outs = [f"o{i}" for i in range(len(self.shapes))]
@@ -149,7 +158,7 @@ class _Plan:
             names[f"pointer_{name}"] = self.backend.pointer(kind, self._order(shapes[i]))
             names[f"new_{name}"] = self._allocator(buffer, shapes[i])
             names[f"stage_{name}"] = partial(self._stage, names[f"new_{name}"])
-            null_check = " or hollow()" if isinstance(kind, Torch) and 0 not in shapes[i] else ""
+            null_check = " or null_pointer()" if isinstance(kind, Torch) and 0 not in shapes[i] else ""
             arguments.append(f"pointer_{name}({f's{i}' if i in self.staged else name}){null_check}")
 
         names["pack"], listed = bound.pack, ", ".join(arguments + reals)
@@ -161,30 +170,32 @@ class _Plan:
             f"if status := run({f'pack({listed})' if bound.pack else listed}): fail(status)",
             *self._after(outs),
         ]
-        exec(code("\n    ".join(lines), "exec"), names)
+        exec(_bytecode("\n    ".join(lines)), names)
         call = names.pop("call")
         call.program = bound.program
         return call
 
     def _before(self, ins: list[str], outs: list[str]) -> Iterator[str]:
         for i in self.updated:
-            if type(self.inputs[i].kind) is NumPy:
+            if isinstance(self.inputs[i].kind, NumPy):
                 yield f"writable(a{i}, {self.program.inputs[i].name!r})"
         yield f"o0 = out if out is not None and can_write({', '.join(['out', *ins])}) else new_o0()"
         yield from (f"{name} = new_{name}()" for name in outs[1:])
         for name, buffer in zip(outs, self.program.outputs, strict=True):
             if self.poison and buffer.dtype.kind not in "biu":
                 yield f"assign({name}, nan)"
-        # The first output's memory can hold one rearranged input, so that no other copy is made.
+        # The first output's memory can hold one staged input, which saves an allocation.
         first = (self.shapes[0], self.program.outputs[0].dtype) if self.in_place else None
-        guest = next((i for i in self.staged if (self.inputs[i].shape, self.inputs[i].dtype) == first), None)
-        yield from (f"s{i} = stage_a{i}(a{i}{', o0' * (i == guest)})" for i in self.staged)
+        in_output = next(
+            (i for i in self.staged if (self.inputs[i].shape, self.inputs[i].dtype) == first), None
+        )
+        yield from (f"s{i} = stage_a{i}(a{i}{', o0' * (i == in_output)})" for i in self.staged)
 
     def _after(self, outs: list[str]) -> Iterator[str]:
         yield from (f"put(a{i}, s{i})" for i in self.updated if i in self.staged)
         if self.kind.written and (direct := [f"a{i}, " for i in self.updated if i not in self.staged]):
             yield f"written(({''.join(direct)}))"
-        results = outs if self.kind == self.home else [f"home({name})" for name in outs]
+        results = outs if self.kind == self.caller_kind else [f"to_caller({name})" for name in outs]
         yield f"if out is None: return {', '.join(results)}"
         yield "if o0 is not out: put(out, o0)"
         if self.kind.written:
@@ -192,7 +203,13 @@ class _Plan:
         yield f"return {', '.join(['out', *results[1:]])}"
 
 
-def _hollow() -> None:
+@lru_cache(maxsize=512)
+def _bytecode(text: str) -> CodeType:
+    """No user's text goes into this code."""
+    return compile(text, "<bnlab call>", "exec")
+
+
+def _null_pointer() -> None:
     raise InputError("A tensor has a shape but no memory (was its storage freed?): pass a real one.")
 
 

@@ -40,8 +40,8 @@ class Cpu:
         return {"cache_bytes": _cache_bytes()}
 
     def pointer(self, kind: Kind, order: Dims) -> Callable[[Any], Any]:
-        # NumPy takes as long to tell an address as to allocate a small array. In its stable C interface, that
-        # is the first field after the object's header, so native code reads it from there.
+        # Native code reads a NumPy array's data pointer from the object, as PyArray_DATA does: it is the
+        # first field after the header. cffi's from_buffer would add a quarter to a small call.
         return kind.address if isinstance(kind, Torch) else id
 
     def bind(self, program: Program, symbols: Mapping[str, int], kind: Kind, strategy: str | None) -> Bound:

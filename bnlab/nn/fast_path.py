@@ -1,4 +1,4 @@
-"""A layer's step on tensors like those of an earlier one: its checks hold, so it goes straight to the kernel.
+"""A layer's fast path: a step on tensors like those of an earlier one skips the checks.
 
 Between other work Python runs from cold caches, where the checks would cost as much as a small layer's BN.
 """
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from bnlab.nn import eager
-from bnlab.runtime.arrays.call_cache import KnownCalls
+from bnlab.runtime.arrays.call_cache import CallCache
 from bnlab.torch_private import stored_tensors
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-_checked = KnownCalls()
+_checked: CallCache[eager.PreparedCall] = CallCache()
 
 
 def _arguments(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ def _arguments(layer: Any, x: Tensor, residual: Tensor | None, activation: str |
     return options, (x, parameters["weight"], parameters["bias"], residual, *state)
 
 
-def _uses_what_it_stores(layer: Any) -> bool:
+def _has_plain_attributes(layer: Any) -> bool:
     cls = type(layer)
     return (
         cls.__getattr__ is torch.nn.Module.__getattr__
@@ -43,7 +43,7 @@ def _uses_what_it_stores(layer: Any) -> bool:
 
 
 def remember(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> None:
-    """Note that the layer's checks have passed these tensors, and that x needed no rearranging."""
+    """Note that the layer's checks have passed these tensors, and that x was already dense."""
     try:
         options, tensors = _arguments(layer, x, residual, activation)
     except KeyError:
@@ -54,16 +54,16 @@ def remember(layer: Any, x: Tensor, residual: Tensor | None, activation: str | N
     usual = (
         layer.track_running_stats
         and not layer.synchronized
-        and _uses_what_it_stores(layer)
+        and _has_plain_attributes(layer)
         and type(mean) is type(var) is type(batches) is Tensor
     )
     if usual:
-        call = eager.kernel(x, weight, bias, residual, (mean, var), layer.training, activation)
+        call = eager.prepare(x, weight, bias, residual, (mean, var), layer.training, activation)
         _checked.add(options, tensors, call)
 
 
 def step(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor | None:
-    """The layer's output, or None if it has yet to check such a step."""
+    """The layer's output, or None if no such step has been checked yet."""
     try:
         options, tensors = _arguments(layer, x, residual, activation)
     except KeyError:
