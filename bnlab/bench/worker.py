@@ -31,7 +31,7 @@ def main(device: str, threads: int, role: str) -> None:
         torch.cuda.set_stream(torch.cuda.Stream())  # graphs can't be captured on the default stream
     if role == "time":
         emit(machine=describe_machine(device))
-    job = next(jobs, {})
+    job: dict[str, Any] = next(jobs, {})
     if job.get("allocator") == "no-mmap":
         allocator.turn_mmap_off()
     if job.get("copy"):
