@@ -1,4 +1,4 @@
-"""The activations, each as its value at a point and the places where its shape changes."""
+"""The activations, each as a function with its extrema, inflections and kinks."""
 
 import itertools
 import math
@@ -38,7 +38,7 @@ class Curve:
             middle = a / 2 + b / 2
             gap = self.at(middle) - Interval.of(middle) * slope
             bulge = Interval.union(gap + (gap - gaps[end]) * 1.01 for end in (i, j))
-            halved = b - a > 2**10 * np.spacing(np.abs(middle))  # to well within that 1%
+            halved = b - a > 2**10 * np.spacing(np.abs(middle))  # `middle` is central to well within that 1%
             whole = Interval.union((values[i], values[j])) - Interval(a, b) * slope
             gaps.append(Interval.where(halved, bulge, whole))
         return slope, Interval.union(gaps)
@@ -62,7 +62,7 @@ def _library(
 
 
 def _below_zero(at: Callable[[Array], Interval], *, straight: bool = False) -> Curve:
-    """The identity from 0 up."""
+    """The identity for x >= 0."""
     return Curve(lambda x: Interval.where(x < 0, at(x), Interval.of(x)), straight=straight)
 
 

@@ -42,7 +42,7 @@ class Interval:
         return (self.low,) if self.low is self.high else (self.low, self.high)
 
     def each(self, rising: Callable[[Array], Array]) -> Interval:
-        """Apply a function that needs no rounding, and never falls as its input rises."""
+        """Apply a function that is exact and non-decreasing."""
         return Interval(rising(self.low), rising(self.high))
 
     def magnitude(self) -> Array:
@@ -54,7 +54,7 @@ class Interval:
         return centre, np.asarray((self - centre).magnitude())
 
     def __and__(self, other: Interval) -> Interval:
-        """What both allow. An end of `other` that is NaN says nothing."""
+        """The intersection. An end of `other` that is NaN is ignored."""
         low = np.where(other.low > self.low, other.low, self.low)
         return Interval(low, np.where(other.high < self.high, other.high, self.high))
 
@@ -132,6 +132,6 @@ def _product(a: Array, b: Array) -> Interval:
 
 
 def _rounded(x: Array, exact: Array) -> Interval:
-    """Around a correctly rounded result, whose sign is right even if it underflowed."""
+    """Enclose a correctly rounded result, whose sign is right even if it underflowed."""
     inner, outer = np.nextafter(x, 0), np.nextafter(x, np.copysign(np.inf, x))
     return Interval.where(exact, Interval(x, x), Interval(np.minimum(inner, outer), np.maximum(inner, outer)))

@@ -1,4 +1,4 @@
-"""Operators that only move elements. Each runs on element numbers, to learn where the elements go."""
+"""Operators that only move elements. Each runs on flat indices, to learn where the elements go."""
 
 from typing import Any
 

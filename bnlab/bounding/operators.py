@@ -57,7 +57,7 @@ def apply(node: ir.Node, inputs: list[Any], opset: int, output: int) -> Operand:
 
 
 def is_affine(node: ir.Node, varying: Container[ir.Value | None]) -> bool:
-    """In the values that vary with the model's input."""
+    """Whether the node is affine in the values that depend on the model's input."""
     if node.op_type in _PRODUCTS:
         return not all(value in varying for value in node.inputs[:2])
     if node.op_type == "Div":
@@ -203,7 +203,7 @@ def _log_odds(x: Interval, axis: int, flatten: bool) -> Interval:
         before = np.logaddexp.accumulate(np.concatenate([nothing, end[:-1]]))
         after = np.logaddexp.accumulate(np.concatenate([nothing, end[:0:-1]]))[::-1]
         total = np.moveaxis(np.logaddexp(before, after), 0, 1 if flatten else axis).reshape(x.low.shape)
-        # A step rounds by a few EPS, and by EPS of its result, which counts less the further below it is.
+        # Each logaddexp errs by a few EPS, plus EPS of its partial sum, weighted by its share of the total.
         error = 4 * EPS * len(end) * (np.abs(total) + 4) if len(end) > 1 else 0
         return Interval(total - error, total + error)
 
@@ -234,7 +234,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "HardSigmoid": _hard_sigmoid,
     "Swish": lambda x, alpha=1.0: _divide(lift(x).scale(alpha).through(activations.SILU), np.array(alpha)),
 }
-# No output of these falls when an input rises.
+# Non-decreasing in every input.
 _RISING: dict[str, Callable[..., Any]] = {
     "GlobalMaxPool": lambda x: x.max(axis=tuple(range(2, x.ndim)), keepdims=True),
     "Max": lambda *parts: functools.reduce(np.maximum, parts),

@@ -110,7 +110,7 @@ class Network:
         return list(map(lift, outputs))
 
     def intervals_are_exact(self) -> bool:
-        """They are for an affine chain that mixes elements at most once, and copies none before that.
+        """True for an affine chain that mixes elements at most once, and copies none before that.
 
         It needs the sizes of an earlier run.
         """

@@ -61,10 +61,10 @@ def _taps(x: Array, kernel: Sequence[int], attrs: Attrs, fill: float, padding: A
         needed = np.maximum((-(-sizes // strides) - 1) * strides + spans - sizes, 0)
         before = (needed + (auto == "SAME_LOWER")) // 2
         after = needed - before
-    slack = sizes + before + after - spans
-    counts = slack // strides + 1
+    travel = sizes + before + after - spans
+    counts = travel // strides + 1
     if attrs.get("ceil_mode"):  # one more window, if it starts inside the data
-        counts += (slack % strides > 0) & (counts * strides < sizes + before)
+        counts += (travel % strides > 0) & (counts * strides < sizes + before)
     pads = [(0, 0), (0, 0), *zip(before, after, strict=True)]
     x = np.pad(x, pads, constant_values=fill if padding is None else padding)
     if attrs.get("ceil_mode"):

@@ -1,9 +1,9 @@
 """Sets of tensors that affine maps carry exactly: centre + sum(e_i * term_i) + e * slack, all |e| <= 1.
 
-Each term is one unknown shared by the whole network, which is why x - x comes out as 0. The slack
-is a plain radius per element: it costs nothing to carry, and it is looser. Every rounding error goes
-into it. A centre and a radius can't describe [0, 1e20] to better than 1e4, so each set also keeps an
-interval, and is what lies in both.
+Each term (a generator) scales one noise symbol e_i that the whole network shares, which is why x - x
+comes out as 0. The slack is an independent radius for each element: cheap to carry, but looser. Every
+rounding error goes into it. A centre and a radius can't describe [0, 1e20] to better than 1e4, so each set is
+also intersected with an interval.
 """
 
 from __future__ import annotations
@@ -123,7 +123,7 @@ class Zonotope:
         return np.concatenate([rows, np.zeros((missing, *rows.shape[1:]))]) if missing else rows
 
     def tightened(self) -> Zonotope:
-        """An element whose slack alone is wider than its limits starts afresh from them."""
+        """Replace an element by its interval wherever its slack alone is wider than that."""
         box = Zonotope.box(self.limits)
         if (kept := self.slack <= box.slack).all():
             return self
@@ -132,7 +132,7 @@ class Zonotope:
         return Zonotope(rows, np.where(kept, self.slack, box.slack), self.limits)
 
     def loose(self) -> Array:
-        """The flat indices of the elements with slack to speak of. Rounding gets there over many layers."""
+        """The flat indices of the elements whose slack is not negligible, if only from rounding."""
         return np.flatnonzero(self.slack > _NEGLIGIBLE * self.limits.magnitude() + TINY / EPS)
 
     def with_terms(self, first: int, chosen: Array) -> Zonotope:
@@ -151,5 +151,5 @@ def lift(x: Operand) -> Zonotope:
 
 
 def _above(total: Array, count: int, may_underflow: bool | np.bool_) -> Array:
-    """At least the true value of a sum of `count` products, none of them negative."""
+    """An upper bound on the exact value of a sum of `count` non-negative products."""
     return np.asarray(total * (1 + (count + 4) * EPS) + (TINY if may_underflow else 0))

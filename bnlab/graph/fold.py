@@ -40,7 +40,7 @@ class FoldReport(Report):
 
     @property
     def ok(self) -> bool:
-        """A node that is left keeps the model right, so it is no failure."""
+        """A node left unfolded is no failure: the model is still correct."""
         return True
 
     def document(self) -> Document:
@@ -170,7 +170,7 @@ class _Rewriter:
             node.replace_input_with(index, None)
 
     def _sweep(self) -> None:
-        """Drop the constants that only the folded nodes read. Readers come before producers."""
+        """Drop the constants that only the folded nodes read. Consumers come before producers."""
         gone = {node for nodes in self.removed.values() for node in nodes}
         for node, _, _ in reversed(self.nodes):
             if node not in gone and node.outputs[0] in self.released and all(map(_is_unread, node.outputs)):

@@ -15,7 +15,7 @@ from bnlab.graph.load import MENTIONS
 from bnlab.graph.nodes import attributes, every_node, has_reference, input_at, is_op, title
 from bnlab.graph.shape_inference import Inferred
 
-# How many roundings of the output's size a fold may cost: 1.5e-5 of it in float32.
+# The error that a fold may add, in unit roundoffs of the output's magnitude: 1.5e-5 of it in float32.
 ALLOWED_ROUNDINGS = {FLOAT16: 16, BFLOAT16: 16, FLOAT32: 256, FLOAT64: 2**20}
 
 
@@ -29,12 +29,12 @@ class Linear:
     rank: int  # of the output
     gain: Array
     bias: Array  # float64; channels are its last axis
-    absorbed: tuple[ir.Node, ...] = ()  # by the latest fold; those before it list their own
+    absorbed: tuple[ir.Node, ...] = ()  # the nodes that the latest fold removes
 
     def scaled_weight(self) -> Array:
         groups, _, per_group, _ = self.grouped
         gain, scaled = self.gain.reshape(groups, 1, per_group, 1), np.empty(self.grouped, self.weight.dtype)
-        # The product is in float64, a buffer at a time, and is rounded once on its way out.
+        # NumPy multiplies in float64, in chunks, and rounds once into `scaled`.
         np.multiply(self.weight.reshape(self.grouped), gain, out=scaled, dtype=np.float64, casting="unsafe")
         return scaled.reshape(self.weight.shape)
 
@@ -51,7 +51,7 @@ class Linear:
         return np.abs(self.gain) * np.sqrt(squares / np.count_nonzero(view, axis=(1, 3))).ravel()
 
 
-class _Stays(Exception):
+class _NotFoldable(Exception):
     """Why a node is left, and what to do about it."""
 
 
@@ -63,7 +63,7 @@ def decide(model: ir.Model, inferred: Inferred, constants: Constants) -> dict[ir
             try:
                 with np.errstate(all="ignore"):
                     planner.decisions[node] = planner.fold(node, opset)
-            except (_Stays, ModelError) as reason:
+            except (_NotFoldable, ModelError) as reason:
                 planner.decisions[node] = str(reason)
     return planner.decisions
 
@@ -87,20 +87,24 @@ class _Planner:
 
     def fold(self, node: ir.Node, opset: int) -> Linear:
         if has_reference(node):
-            raise _Stays(f"Its attributes come from the caller of its function. {_INLINE}")
+            raise _NotFoldable(f"Its attributes come from the caller of its function. {_INLINE}")
         spec = batchnorm.parse(node, opset)
         if spec.mode == "train":
-            raise _Stays("It is in training mode, so it depends on the batch. Export the model in eval mode.")
+            raise _NotFoldable(
+                "It is in training mode, so it depends on the batch. Export the model in eval mode."
+            )
         layer = self._layer_before(node, opset)
         roles = zip(batchnorm.PARAMETERS, node.inputs[1:], strict=True)
         found = [self._constant(value, f"Its {role}") for role, value in roles]
         x = (None, layer.gain.size, *[None] * (layer.rank - 2))
         if spec.per_element(x, [parameter.shape for parameter in found]):
-            raise _Stays("It has parameters per element (spatial=0), which shared weights can't hold.")
+            raise _NotFoldable("It has parameters per element (spatial=0), which shared weights can't hold.")
         scale, bias, mean, var = (parameter.astype(np.float64) for parameter in found)
         gain = batchnorm.gain(scale, var, spec.eps)
         if not np.isfinite([gain, scale, bias, mean, var]).all():
-            raise _Stays("A parameter is not finite, or var + eps is not positive. Repair the statistics.")
+            raise _NotFoldable(
+                "A parameter is not finite, or var + eps is not positive. Repair the statistics."
+            )
         folded = replace(
             layer,
             gain=layer.gain * gain,
@@ -110,7 +114,7 @@ class _Planner:
         cancelled = np.abs(gain) * np.maximum(np.abs(mean), _per_channel(np.abs(layer.bias - mean)))
         _check_accuracy(folded, cancelled, np.abs(scale), np.abs(scale) + np.abs(bias))
         if layer.weight.nbytes > self.room:
-            raise _Stays("Its own copy of the weights would take the model past 2 GiB.")
+            raise _NotFoldable("Its own copy of the weights would take the model past 2 GiB.")
         self.room -= layer.weight.nbytes
         return folded
 
@@ -122,7 +126,9 @@ class _Planner:
             assert value is not None
             node = value.producer()
             if node is None or node.graph is not norm.graph:
-                raise _Stays("Its input comes from outside its graph, so there are no weights to fold into.")
+                raise _NotFoldable(
+                    "Its input comes from outside its graph, so there are no weights to fold into."
+                )
             self._require_one_reader(value, node)
             added = [self.constants.get(v) for v in node.inputs] if is_op(node, "Add") else []
             if is_op(node, "Identity"):
@@ -146,7 +152,9 @@ class _Planner:
                     or constant.size != shape[1]
                     or shape[1] not in (1, layer.gain.size)
                 ):
-                    raise _Stays(f"It follows {title(step)}, whose constant is not one value per channel.")
+                    raise _NotFoldable(
+                        f"It follows {title(step)}, whose constant is not one value per channel."
+                    )
                 bias = bias + constant.ravel().astype(np.float64)
         return replace(layer, bias=bias, absorbed=tuple(step for step, _ in steps))
 
@@ -155,27 +163,31 @@ class _Planner:
             return  # the operator itself is the better reason
         self._require_free(value, f"The result of {title(node)}")
         if value.is_graph_output():
-            raise _Stays(f"The result of {title(node)} is also an output of the graph, which would change.")
+            raise _NotFoldable(
+                f"The result of {title(node)} is also an output of the graph, which would change."
+            )
         if value not in self.readers:
             self.readers[value] = sum(_reads_values(*use) for use in value.uses())
         if self.readers[value] > 1:
-            raise _Stays(f"The result of {title(node)} has another reader, which needs it unchanged.")
+            raise _NotFoldable(f"The result of {title(node)} has another reader, which needs it unchanged.")
 
     def _layer(self, node: ir.Node, opset: int) -> Linear:
         if not is_op(node, *_LAYERS):
-            raise _Stays(
+            raise _NotFoldable(
                 f"It follows {title(node)}; only Conv, ConvTranspose, Gemm and MatMul can absorb it."
             )
         if has_reference(node):
-            raise _Stays(f"The attributes of {title(node)} come from the caller of its function. {_INLINE}")
+            raise _NotFoldable(
+                f"The attributes of {title(node)} come from the caller of its function. {_INLINE}"
+            )
         attrs = attributes(node)
         weight = self._constant(node.inputs[1], f"The weight of {title(node)}")
         if node.op_type == "MatMul" or (node.op_type == "Gemm" and opset >= 29):  # these take any rank
             x = self.inferred.dims(node.inputs[0])
             if x is None:
-                raise _Stays(f"The rank of the input of {title(node)} is unknown. Declare its shape.")
+                raise _NotFoldable(f"The rank of the input of {title(node)} is unknown. Declare its shape.")
             if (len(x), weight.ndim) != (2, 2):
-                raise _Stays(
+                raise _NotFoldable(
                     f"{title(node)} works on the last axis and BatchNormalization on axis 1. "
                     f"They agree only for two matrices, and these have ranks {len(x)} and {weight.ndim}."
                 )
@@ -185,7 +197,7 @@ class _Planner:
             not (fits and weight.size and weight.dtype in ALLOWED_ROUNDINGS and groups > 0)
             or len(weight) % groups
         ):
-            raise _Stays(f"{title(node)} can't have a {weight.dtype} weight of shape {weight.shape}.")
+            raise _NotFoldable(f"{title(node)} can't have a {weight.dtype} weight of shape {weight.shape}.")
         rows, columns, taps = *weight.shape[:2], weight[0, 0].size
         if node.op_type == "Conv" or attrs.get("transB"):
             grouped = (rows, 1, 1, columns * taps)
@@ -196,14 +208,14 @@ class _Planner:
         if (given := input_at(node, 2)) is not None:
             stored = self._constant(given, f"The bias of {title(node)}").astype(np.float64)
             if stored.ndim > (1 if is_conv else 2) or stored.shape[-1:] not in ((), (1,), (channels,)):
-                raise _Stays(f"{title(node)} can't have a bias of shape {stored.shape}.")
+                raise _NotFoldable(f"{title(node)} can't have a bias of shape {stored.shape}.")
             bias = bias + attrs.get("beta", 1.0) * stored
         return Linear(node, weight, grouped, weight.ndim, np.ones(channels), bias)
 
     def _constant(self, value: ir.Value | None, what: str) -> Array:
         array = self.constants.get(value)
         if array is None:
-            raise _Stays(
+            raise _NotFoldable(
                 f"{what} is known only at run time. Store it as an initializer; inline any function."
             )
         self._require_free(value, what)
@@ -211,7 +223,9 @@ class _Planner:
 
     def _require_free(self, value: ir.Value | None, what: str) -> None:
         if value and (part := self.pinned.get(value.name)):
-            raise _Stays(f"{what} is needed unchanged by the model's {part}. Remove that to fold the node.")
+            raise _NotFoldable(
+                f"{what} is needed unchanged by the model's {part}. Remove that to fold the node."
+            )
 
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -234,26 +248,26 @@ def _check_accuracy(layer: Linear, cancelled: Array, spread: Array, size: Array)
     weights = layer.largest_weights()
     largest = np.maximum(weights, _per_channel(np.abs(layer.bias)))
     if not (largest <= float(limits.max)).all():
-        raise _Stays(
+        raise _NotFoldable(
             f"The folded weights would overflow {dtype}: channel {largest.argmax()} reaches "
             f"{largest.max():.3g}. Keep the node, or use a wider type."
         )
     rounding = float(limits.eps) / 2
-    # Each channel is held to its own size, since the next layer may weigh it up.
+    # The bound is relative to each channel, since the next layer may amplify a small one.
     allowed = ALLOWED_ROUNDINGS[dtype] * rounding * np.maximum(size, float(limits.smallest_normal))
     cancelled = np.where(weights > 0, cancelled, 0)  # a channel with no weights is just its bias
     if (lossy := cancelled * rounding > allowed).any():
         channel = np.where(lossy, cancelled, 0).argmax()
-        raise _Stays(
+        raise _NotFoldable(
             f"Folding would lose accuracy: in channel {channel}, the large mean times scale is "
             f"{cancelled[channel]:.3g}, which {dtype} rounds by about {cancelled[channel] * rounding:.1g}. "
             "Keep the node, or centre its input."
         )
-    lost = np.where(
+    underflow = np.where(
         weights > 0, np.minimum(1, float(limits.smallest_subnormal) / layer.typical_weights() / 2), 0
     )
-    if (lossy := lost * spread > allowed).any():
-        raise _Stays(
+    if (lossy := underflow * spread > allowed).any():
+        raise _NotFoldable(
             f"Folding would lose accuracy: the weights of channel {lossy.argmax()} would underflow {dtype}. "
             "Keep the node, or use a wider type."
         )

@@ -1,4 +1,4 @@
-"""The one way in for ONNX: a path or a ModelProto becomes a checked, sorted, private graph."""
+"""Loads ONNX: a path or a ModelProto becomes a checked, sorted, private graph."""
 
 import os
 from pathlib import Path
@@ -87,7 +87,7 @@ def _mentions(proto: onnx.ModelProto) -> dict[str, str]:
 
 
 def malformed(error: BaseException) -> ModelError:
-    """onnx-ir wraps the telling error in one more for each level of the model."""
+    """onnx-ir wraps the root cause in another exception for each level of the model."""
     while error.__cause__:
         error = error.__cause__
     return ModelError(f"The model is malformed: {error}. Export it again.")

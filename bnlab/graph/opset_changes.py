@@ -19,7 +19,9 @@ def check_definitions(model: onnx.ModelProto) -> None:
         used = {
             node.op_type for body in bodies([root]) for node in body.node if node.domain in ("", "ai.onnx")
         }
-        for op in sorted(op for op in used if onnx.defs.has(op, NEWEST_OPSET)):  # the rest, bnlab never reads
+        for op in sorted(
+            op for op in used if onnx.defs.has(op, NEWEST_OPSET)
+        ):  # bnlab interprets no newer operator
             if opset > onnx.defs.onnx_opset_version():
                 raise ModelError(
                     f"The model uses opset {opset}, which is newer than bnlab and than onnx "

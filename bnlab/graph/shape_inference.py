@@ -14,7 +14,7 @@ _SMALL = 256  # larger initializers are weights, whose values can't decide a sha
 
 
 class Inferred:
-    """Inference runs on the first question that the model's own declarations leave open."""
+    """Shape inference runs lazily, when a value's shape or type is not declared."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model

@@ -212,7 +212,7 @@ def _unique(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:
 
 def _check_text(*names: object) -> None:
     for name in names:
-        if not isinstance(name, str):  # protobuf hands over bytes then
+        if not isinstance(name, str):  # protobuf gives bytes for invalid UTF-8
             raise ModelError(f"The name {name!r} is not UTF-8 text. {_REMEDY}")
 
 

@@ -16,7 +16,7 @@ from bnlab.graph.validate import Body, subgraphs
 
 
 class Patch:
-    """Make it before the edits, and apply it after them."""
+    """Construct it before editing the graph, and apply it afterwards."""
 
     def __init__(self, model: ir.Model, proto: onnx.ModelProto) -> None:
         self._nodes: dict[ir.Node, onnx.NodeProto] = {}

@@ -12,7 +12,7 @@ from bnlab.errors import InputError
 
 
 def write_files(files: Mapping[Path, bytes], *, make_folders: bool = False) -> None:
-    """Write these files. None is replaced until all have been written in full, each beside its place.
+    """Write these files. None is replaced until all have been written in full, to temporary files.
 
     As with a plain write, a link leads to its target, a file that exists keeps its mode, its owner and
     its other names, and a read-only file is refused.

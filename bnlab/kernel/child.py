@@ -1,4 +1,4 @@
-"""The processes that run users' kernels: one for each back end, kept between launches, replaced when lost."""
+"""The processes that run users' kernels: one for each back end, kept between launches, replaced if lost."""
 
 import atexit
 import os

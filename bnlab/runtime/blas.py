@@ -2,7 +2,7 @@
 
 import numpy as np
 
-RUN = 4096  # terms. A library may sum any more in one chain, which drifts
+K_CHUNK = 4096  # split K above this: a BLAS may sum serially, and its rounding error grows with K
 
 
 def multiply(
@@ -12,10 +12,10 @@ def multiply(
     a = a[: m * k].reshape(k, m).T if transpose_a else a[: m * k].reshape(m, k)
     b = b[: k * n].reshape(n, k).T if transpose_b else b[: k * n].reshape(k, n)
     out = out[: m * n].reshape(m, n)
-    if k <= RUN:
+    if k <= K_CHUNK:
         np.matmul(a, b, out=out)
         return
     total = np.zeros((m, n))
-    for first in range(0, k, RUN):
-        total += np.matmul(a[:, first : first + RUN], b[first : first + RUN], out=out)
+    for first in range(0, k, K_CHUNK):
+        total += np.matmul(a[:, first : first + K_CHUNK], b[first : first + K_CHUNK], out=out)
     out[...] = total

@@ -38,7 +38,7 @@ class LaunchList:
             elif all(grid := tuple(map(self.value, each.grid))):
                 args = tuple(self.value(a) if isinstance(a, int | Expr) else a for a in each.args)
                 name, block = program.functions[each.function], tuple(map(self.value, each.block))
-                # Only with its own predecessor: other kernels may write what it reads before it waits.
+                # It reads its inputs before it waits, so it may overlap only our previous launch.
                 overlaps = each.overlaps and launched
                 self.launches.append(Resolved(name, args, grid, block, self.value(each.shared), overlaps))
             launched = isinstance(each, Launch) and all(grid)

@@ -1,4 +1,4 @@
-// The threads of the cpu back end. A child of fork starts its own, so it never waits for lost ones.
+// The threads of the cpu back end. A child of fork starts its own, since the parent's don't exist in it.
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -16,8 +16,8 @@ constexpr unsigned long long OPEN = 1 << 16, INSIDE = OPEN - 1, ROUND = OPEN << 
 #define LOAD(v) __atomic_load_n(&(v), __ATOMIC_SEQ_CST)
 #define ADD(v, n) __atomic_fetch_add(&(v), n, __ATOMIC_SEQ_CST)
 
-// Each thread starts on its own share, so that it meets the same memory as in the last launch.
-// It then helps with the others', so that a thread that is late or asleep holds nobody up.
+// Each thread starts on its own share, so that it finds its data in cache from the last launch.
+// It then steals from the others, so that a thread that is late or asleep holds nobody up.
 struct Job {
   Work work;
   void* context;
@@ -109,7 +109,7 @@ extern "C" void set_openmp(OpenMP parallel, int (*thread_number)()) { openmp_thr
 
 extern "C" void parallel_for(Work work, void* context, long long tasks) {
   const int threads = LOAD(wanted);
-  // A caller that finds the pool taken works alone: the cores are busy anyway.
+  // A caller that finds the pool in use runs serially: the cores are busy anyway.
   if (threads == 1 || __atomic_test_and_set(&pool.taken, __ATOMIC_ACQUIRE)) {
     for (long long task = 0; task < tasks; ++task) work(context, task);
     return;
@@ -128,7 +128,7 @@ extern "C" void parallel_for(Work work, void* context, long long tasks) {
   __atomic_clear(&pool.taken, __ATOMIC_RELEASE);
 }
 
-// The same on PyTorch's OpenMP team, whose threads spin between its operators and would crowd ours out.
+// The same on PyTorch's OpenMP team, whose threads spin between its operators and would compete with ours.
 extern "C" void parallel_for_openmp(Work work, void* context, long long tasks) {
   const int threads = LOAD(wanted);
   if (!openmp || threads == 1) return parallel_for(work, context, tasks);

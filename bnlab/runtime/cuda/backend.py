@@ -23,7 +23,7 @@ _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8  # CUfunction_attribute
 
 _modules: WeakKeyDictionary[Program, dict[int, "Module"]] = WeakKeyDictionary()
 _constants: WeakKeyDictionary[Buffer, dict[int, int]] = WeakKeyDictionary()
-_retired: dict[int, list[Any]] = defaultdict(list)  # each device's constants whose models are gone
+_retired: dict[int, list[Any]] = defaultdict(list)  # constants of deleted models, not yet freed
 
 
 class Module:
@@ -38,7 +38,7 @@ class Module:
             self._module.load(cubin)
 
     def function(self, name: str) -> Any:
-        """The kernel, allowed all the shared memory that the device has."""
+        """The kernel, opted in to the device's maximum dynamic shared memory."""
         if name not in self._functions:
             driver, most = devices.cupy().cuda.driver, devices.facts(self._device)["shared_bytes"]
             with devices.on(self._device):
@@ -82,7 +82,7 @@ def backend() -> Cuda:
 def _constant(buffer: Buffer, device: int) -> int:
     """Constants stay out of CuPy's pool, which would reuse one while another stream still reads it.
 
-    Freeing waits for the whole device, which a capture forbids. So it is put off until the next upload.
+    cudaFree synchronises the device, which graph capture forbids, so it is put off until the next upload.
     """
     copies = _constants.setdefault(buffer, {})
     if device not in copies:
@@ -95,7 +95,7 @@ def _constant(buffer: Buffer, device: int) -> int:
 
 
 def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
-    """Every argument is 8 bytes in one frame. A call rewrites the frame's start, then launches."""
+    """Kernel arguments are 8-byte slots of one buffer. A call rewrites the first slots, then launches."""
     cuda, program, device = devices.cupy().cuda, plan.program, kind.device
     assert device is not None
     modules = _modules.setdefault(program, {})
@@ -137,7 +137,7 @@ def _runner(plan: LaunchList, kind: Kind) -> Callable[..., None]:
 
     def run(*args: Any) -> None:
         if new_scratch:
-            # Its library reuses it only after this stream's work, so it can go when we return.
+            # The allocator is stream-ordered, so it is safe to release this on return.
             scratch = new_scratch()
             base = address(scratch)
             args += tuple([base + offset for offset in offsets])

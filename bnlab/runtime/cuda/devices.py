@@ -93,7 +93,7 @@ def context(device: int) -> int:
 
 @contextmanager
 def on(device: int | None) -> Iterator[None]:
-    """Make `device` this thread's, and then put back what it had, even if that was nothing."""
+    """Make `device`'s context current on this thread, then restore the previous one, or none."""
     driver, wanted = cupy().cuda.driver, context(current() if device is None else device)
     if (before := driver.ctxGetCurrent()) != wanted:
         driver.ctxSetCurrent(wanted)
