@@ -1,9 +1,9 @@
 """The Program behind each BN function. Sizes are symbols, so one Program serves every shape."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from operator import itemgetter
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from bnlab.codegen import batchnorm
 from bnlab.codegen.activations import RELU
@@ -14,24 +14,27 @@ from bnlab.dtypes import FLOAT64, DType, compute_type
 from bnlab.functional.validate import TENSORS
 
 
-class Task:
+class Task(NamedTuple):
     """One job of the functions: the pass that does it, and the arrays that its call takes, in order."""
 
-    def __init__(self, pass_name: Pass, *arrays: str) -> None:
-        self.pass_name, self.arrays = pass_name, arrays
-        self.in_order = itemgetter(*arrays)  # from a dict of arrays by name
+    pass_name: Pass
+    arrays: tuple[str, ...]
+
+    def reorder(self, *names: str) -> Callable[[tuple[Any, ...]], Any]:
+        """A function that puts arrays with these names into the task's order."""
+        return itemgetter(*map(names.index, self.arrays))
 
 
 _GRADIENT = ("x", "dy", "y", "scale", "mean", "inv_std", "mean_dscale", "mean_dbias")
 TASKS = {
-    "inference": Task("inference", "x", "scale", "bias", "mean", "var", "residual"),
-    "train": Task("train", "x", "scale", "bias", "residual", "running_mean", "running_var"),
-    "moments": Task("train", "x"),
-    "backward": Task("backward", *_GRADIENT),
-    "backward+residual": Task("backward", *_GRADIENT),
-    "backward_eval": Task("backward_eval", *_GRADIENT),
-    "backward_eval+residual": Task("backward_eval", *_GRADIENT),
-    "gradient_sums": Task("backward", "x", "dy", "y", "mean", "inv_std"),
+    "inference": Task("inference", ("x", "scale", "bias", "mean", "var", "residual")),
+    "train": Task("train", ("x", "scale", "bias", "residual", "running_mean", "running_var")),
+    "moments": Task("train", ("x",)),
+    "backward": Task("backward", _GRADIENT),
+    "backward+residual": Task("backward", _GRADIENT),
+    "backward_eval": Task("backward_eval", _GRADIENT),
+    "backward_eval+residual": Task("backward_eval", _GRADIENT),
+    "gradient_sums": Task("backward", ("x", "dy", "y", "mean", "inv_std")),
 }
 # (training, residual_grad): task
 BACKWARD = {

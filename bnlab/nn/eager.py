@@ -19,6 +19,9 @@ Settings = tuple[Any, bool, Any, float, str | None]
 PreparedCall = Callable[..., Any]
 Gradients = tuple[Tensor | None, ...]
 
+_for_inference = TASKS["inference"].reorder("x", "scale", "bias", "residual", "mean", "var")
+_for_training = TASKS["train"].reorder("x", "scale", "bias", "residual", "running_mean", "running_var")
+
 
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
@@ -41,9 +44,10 @@ def prepare(
     activation: str | None,
 ) -> PreparedCall:
     """The prepared call of the forward pass, for any tensors like these."""
-    mean, var = running or (None, None)
-    arrays = _arrays(training, x, weight, bias, residual, mean, var)
-    return prepared(arrays, "train" if training else "inference", activation)
+    tensors = x, weight, bias, residual, *(running or (None, None))
+    if training:
+        return prepared(_for_training(tensors), "train", activation)
+    return prepared(_for_inference(tensors), "inference", activation)
 
 
 def run(
@@ -60,23 +64,6 @@ def run(
     return _forward(call, x, weight, bias, residual, settings)[0]
 
 
-def _arrays(training: bool, x: Any, scale: Any, bias: Any, residual: Any, mean: Any, var: Any) -> Any:
-    if training:
-        return TASKS["train"].in_order(
-            {
-                "x": x,
-                "scale": scale,
-                "bias": bias,
-                "residual": residual,
-                "running_mean": mean,
-                "running_var": var,
-            }
-        )
-    return TASKS["inference"].in_order(
-        {"x": x, "scale": scale, "bias": bias, "residual": residual, "mean": mean, "var": var}
-    )
-
-
 def _forward(
     call: PreparedCall,
     x: Tensor,
@@ -87,12 +74,12 @@ def _forward(
 ) -> tuple[Any, ...]:
     running, training, momentum, eps, _ = settings
     if not training:
-        return (call(*_arrays(False, x, weight, bias, residual, running[0], running[1]), eps),)
+        return (call(*_for_inference((x, weight, bias, residual, running[0], running[1])), eps),)
     if running is None:
-        return call(*_arrays(True, x, weight, bias, residual, None, None), eps)
+        return call(*_for_training((x, weight, bias, residual, None, None)), eps)
     # `.data` leaves their version counters alone, as PyTorch does, so a graph that saved them still runs.
     mean, var = running[0].data, running[1].data
-    return call(*_arrays(True, x, weight, bias, residual, mean, var), eps, momentum, 1.0)  # ddof = 1
+    return call(*_for_training((x, weight, bias, residual, mean, var)), eps, momentum, 1.0)  # ddof = 1
 
 
 def stored_statistics(mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:

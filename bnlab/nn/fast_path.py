@@ -17,20 +17,24 @@ _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracke
 _checked: CallCache[eager.PreparedCall] = CallCache()
 
 
-def _arguments(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> tuple[Any, Any]:
-    """All that the checks depend on. Raises KeyError if a tensor is computed, as by a parametrization."""
+def _arguments(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> tuple[Any, ...]:
+    """The options and tensors that the checks depend on, and the batch counter.
+
+    Raises KeyError if a tensor is computed, as by a parametrization.
+    """
     parameters, buffers = stored_tensors(layer)
-    state = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    mean, var, batches = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
     unshadowed = vars(layer).keys().isdisjoint(_TENSORS)
     options = (
         type(layer),
         layer.training,
         layer.track_running_stats,
         layer.synchronized,
+        type(batches),
         unshadowed,
         activation,
     )
-    return options, (x, parameters["weight"], parameters["bias"], residual, *state)
+    return options, (x, parameters["weight"], parameters["bias"], residual, mean, var), batches
 
 
 def _has_plain_attributes(layer: Any) -> bool:
@@ -45,12 +49,12 @@ def _has_plain_attributes(layer: Any) -> bool:
 def remember(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> None:
     """Note that the layer's checks have passed these tensors, and that x was already dense."""
     try:
-        options, tensors = _arguments(layer, x, residual, activation)
+        options, tensors, batches = _arguments(layer, x, residual, activation)
     except KeyError:
         return
     if _checked.find(options, tensors):
         return
-    _, weight, bias, _, mean, var, batches = tensors
+    _, weight, bias, _, mean, var = tensors
     usual = (
         layer.track_running_stats
         and not layer.synchronized
@@ -65,13 +69,13 @@ def remember(layer: Any, x: Tensor, residual: Tensor | None, activation: str | N
 def step(layer: Any, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor | None:
     """The layer's output, or None if no such step has been checked yet."""
     try:
-        options, tensors = _arguments(layer, x, residual, activation)
+        options, tensors, batches = _arguments(layer, x, residual, activation)
     except KeyError:
         return None
     call, momentum, eps = _checked.find(options, tensors), layer.momentum, layer.eps
     if not (call and type(eps) is type(momentum) is float and 0 < eps < math.inf and 0 <= momentum <= 1):
         return None
-    _, weight, bias, _, mean, var, batches = tensors
+    _, weight, bias, _, mean, var = tensors
     if training := layer.training:
         batches.add_(1)
     return eager.run(call, x, weight, bias, residual, ((mean, var), training, momentum, eps, activation))

@@ -33,7 +33,7 @@ class CallCache(Generic[T]):
                         if not matches(array):
                             break
                     elif array is not None and (
-                        array.shape != shape
+                        (i and array.shape != shape)  # the first shape is in the key
                         or array.strides != strides
                         or (array.dtype is not dtype and array.dtype != dtype)  # `is` is much the faster
                     ):
