@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -65,8 +65,10 @@ class Child:
 
     def close(self) -> None:
         self.process.kill()
-        with suppress(BrokenPipeError), self._log or nullcontext(), self.process:
-            pass
+        self.process.wait()
+        for file in filter(None, (self.process.stdin, self.process.stdout, self._log)):
+            with suppress(BrokenPipeError):
+                file.close()
 
     def disown(self) -> None:
         """After a fork: close our copies of the pipes, and leave the child to the process that started it."""

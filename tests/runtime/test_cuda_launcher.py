@@ -147,7 +147,7 @@ GEMM(cublasSgemm_v2_64, float) GEMM(cublasDgemm_v2_64, double)
 @pytest.mark.parametrize(("transpose_a", "transpose_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_a_product_goes_to_cublas_on_the_stream(driver, monkeypatch, rng, dtype, transpose_a, transpose_b):
     library = ctypes.CDLL(str(cxx.build_library(GEMM)))
-    monkeypatch.setattr(cublas, "RUN", 2)
+    monkeypatch.setattr(cublas, "K_CHUNK", 2)
     monkeypatch.setattr(cublas, "_library", lambda: library)
     monkeypatch.setattr(cublas, "_handle", cublas._handle.__wrapped__)
     a, b = (rng.integers(-9, 9, shape).astype(dtype) for shape in ((3, 5), (5, 7)))

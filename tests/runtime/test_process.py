@@ -43,3 +43,5 @@ def test_a_hung_child_times_out(child):
     child.send("hang")
     with pytest.raises(TimeoutError):
         child.receive(timeout=0.1)
+    child.close()  # the fixture closes it again
+    assert child.process.returncode < 0
