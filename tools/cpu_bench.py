@@ -24,6 +24,7 @@ from tools import emulator_speed, figures  # noqa: E402
 
 THREADS = 2
 SEED = 2030
+UNFUSED = ["inference", "train", "backward"]
 STARTUP_ROUNDS = 3
 _TIME_TO_START, _TIME_FOR_STARTUP = 10, 75  # seconds; timing start-up cannot be stopped halfway
 
@@ -36,7 +37,7 @@ def plan() -> Plan:
     return {
         "no-mmap": ("no-mmap", whole),
         "default": ("default", whole),
-        "fresh-shapes": ("no-mmap", grid(full=True, seed=SEED, dtypes=["float32"])),
+        "fresh-shapes": ("no-mmap", grid(full=True, seed=SEED, works=UNFUSED, dtypes=["float32"])),
     }
 
 
