@@ -12,17 +12,13 @@ from onnx.reference.op_run import OpRun
 from torch import Tensor
 
 from bnlab import peers, reference
-from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS
 from bnlab.errors import ModelError
 from bnlab.exporting.example import Example, Flat
 from bnlab.exporting.places import first_line
-from bnlab.magnitudes import scale_of
 from bnlab.runtime.arrays import to_numpy
-from bnlab.verify.tolerance import from_outputs
+from bnlab.verify.tolerance import for_models, from_outputs
 
 Arrays = list[np.ndarray]
-_NUDGES = 6  # runs that measure how rounding moves the outputs
-_MARGIN = 8
 
 
 def require_stateless(example: Example) -> None:
@@ -103,14 +99,9 @@ def _difference(example: Example, actual: Any, expected: Arrays, noise: Callable
     for i, (name, a, e) in enumerate(zip(example.output_names, actual, expected, strict=True)):
         if (a.shape, a.dtype) != (e.shape, e.dtype):
             return f"{name} is {a.dtype} {a.shape}, not {e.dtype} {e.shape}"
-        # ONNX keeps attributes such as epsilon in float32, so a float64 graph is no more exact than that.
-        allowed, _ = from_outputs.allowed(a, e, FLOAT32 if e.dtype == FLOAT64 else None)
+        allowed, _ = from_outputs.allowed(a, e, for_models.working_dtype([e.dtype]))
         if (wrong := (error := _distance(a, e)) > allowed).any():
-            moved = noise()[i]
-            if e.dtype in FLOATS and moved.any():  # a few runs may leave one element still by chance
-                scale = scale_of(e.astype(float))
-                moved = moved + scale * np.median(moved[moved > 0] / scale[moved > 0])
-            wrong = error > allowed + _MARGIN * moved
+            wrong = error > allowed + for_models.sensitivity_bound(e, noise()[i])
         if wrong.any():
             at = np.unravel_index(np.argmax(np.where(wrong, error, 0)), e.shape)
             return f"{name}{list(map(int, at))} is {float(a[at]):.7g}, not {float(e[at]):.7g}"
@@ -124,11 +115,12 @@ def _noise(example: Example, inputs: Sequence[Tensor], expected: Arrays) -> Arra
         if not x.is_floating_point():
             return x
         # Zeros and ones stay, since they may be flags.
-        step = 2 * max(torch.finfo(x.dtype).eps, 2**-23) * torch.randn(x.shape, dtype=torch.float64)
+        eps = max(torch.finfo(x.dtype).eps, torch.finfo(torch.float32).eps)
+        step = for_models.SENSITIVITY_EPSILONS * eps * torch.randn(x.shape, dtype=torch.float64)
         return torch.where(x == 1, x, (x * (1 + step)).to(x.dtype))
 
     noise = [np.zeros(e.shape) for e in expected]
-    for _ in range(_NUDGES):
+    for _ in range(for_models.SENSITIVITY_RUNS):
         module = example.copy()
         for weight in (*module.parameters(), *module.buffers()):
             weight.copy_(nudged(weight))

@@ -4,14 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from bnlab.conventions import CONVENTIONS
 from bnlab.dtypes import require_float
 from bnlab.errors import InputError
 from bnlab.functional.validate import number
 from bnlab.runtime import backends
 from bnlab.runtime.arrays import as_array, convert, describe, to_numpy
-
-# convention: (momentum weighs the old value, the variance divides by n - 1)
-CONVENTIONS = {"pytorch": (False, True), "onnx": (True, False), "daphne": (False, False)}
 
 
 def running_factors(momentum: Any, convention: str) -> tuple[float, float]:
@@ -23,7 +21,7 @@ def running_factors(momentum: Any, convention: str) -> tuple[float, float]:
         momentum = number(momentum, "momentum")
     if not 0 <= momentum <= 1:
         raise InputError(f"momentum must be between 0 and 1, not {momentum}.")
-    return 1 - momentum if rule[0] else momentum, float(rule[1])
+    return 1 - momentum if rule.weighs_old else momentum, float(rule.unbiased)
 
 
 def update_running(

@@ -23,7 +23,7 @@ from bnlab.show import Code, Displayable, Document, Text
 __all__ = ["Accesses", "Kernel", "Launch", "Parameter"]
 
 TIMEOUT = 10.0
-_UNJUDGED = "NVIDIA's compiler has not seen this text: NVRTC, or a header that it needs, is not installed."
+UNJUDGED = "NVIDIA's compiler has not seen this text: NVRTC, or a header that it needs, is not installed."
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Launch(Displayable):
     def document(self) -> Document:
         where = "the GPU" if self.backend == "cuda" else "the emulator"
         ran = f"{self.name} ran on {where}: grid {self.grid}, block {self.block}."
-        return Document("", ran, None if self.nvrtc else Text(_UNJUDGED, "muted"))
+        return Document("", ran, None if self.nvrtc else Text(UNJUDGED, "muted"))
 
 
 class Kernel(Displayable):

@@ -13,7 +13,7 @@ from bnlab.errors import InputError
 from bnlab.show import Document, Report, Text
 from bnlab.verify.comparing.compare import difference_blocks, host_array
 from bnlab.verify.comparing.difference import Array, Difference
-from bnlab.verify.comparing.files import load_arrays
+from bnlab.verify.comparing.files import load_arrays, load_test_data
 from bnlab.verify.diagnosis import cancellation, hints
 from bnlab.verify.diagnosis.evidence import DRIFT, Evidence
 from bnlab.verify.diagnosis.search import alternatives, wording
@@ -23,12 +23,13 @@ from bnlab.verify.suite.names import canonical
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _DEFAULTS = {"eps": 1e-5, "momentum": None}
-_ONNX_ORDER = {
-    "inference": {"input_0": "x", "input_1": "scale", "input_2": "bias", "input_3": "mean", "input_4": "var"},
-    "train": {"input_0": "x", "input_1": "scale", "input_2": "bias"},
-    "running": {"input_0": "x", "input_3": "running_mean", "input_4": "running_var"},
+# The arrays that each mode needs, by their position in a BatchNormalization node.
+_ONNX_INPUTS = {
+    "inference": {0: "x", 1: "scale", 2: "bias", 3: "mean", 4: "var"},
+    "train": {0: "x", 1: "scale", 2: "bias"},
+    "running": {0: "x", 3: "running_mean", 4: "running_var"},
 }
-_ONNX_OUTPUTS = {"output_0": "y", "output_1": "new_mean", "output_2": "new_var"}
+_ONNX_OUTPUTS = {0: "y", 1: "new_mean", 2: "new_var"}
 
 
 @dataclass
@@ -173,10 +174,10 @@ def _gather(
 
 def _onnx_test(folder: Path, mode: str) -> dict[str, Array]:
     """A test_data_set folder names its files by position. The model beside it holds eps and momentum."""
-    if mode not in _ONNX_ORDER or not (folder / "input_4.pb").is_file():
+    if mode not in _ONNX_INPUTS or 4 not in (inputs := load_test_data(folder, "input")):
         return {}
-    files = {role: folder / f"{stem}.pb" for stem, role in (_ONNX_ORDER[mode] | _ONNX_OUTPUTS).items()}
-    arrays = {role: a for role, file in files.items() if file.is_file() for a in load_arrays(file).values()}
+    sides = (_ONNX_INPUTS[mode], inputs), (_ONNX_OUTPUTS, load_test_data(folder, "output"))
+    arrays = {names[i]: array for names, found in sides for i, array in found.items() if i in names}
     if (model := folder.absolute().parent / "model.onnx").is_file():
         from bnlab.graph import batchnorm, load
 

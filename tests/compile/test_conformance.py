@@ -14,7 +14,7 @@ import bnlab
 from bnlab import onnx_backend, peers
 from bnlab.codegen.operators import OPERATORS
 from bnlab.dtypes import FLOATS
-from bnlab.verify.comparing.files import load_array
+from bnlab.verify.comparing.files import load_test_data
 
 
 def exclusion(case):
@@ -92,9 +92,7 @@ def test_other_projects_files(backend, onnx_files):
     for path in paths:
         model, data = bnlab.compile(path, backend=backend, poison=True), path.parent / "test_data_set_0"
         if data.exists():
-            inputs, expected = (
-                [*map(load_array, sorted(data.glob(f"{k}_*.pb")))] for k in ("input", "output")
-            )
+            inputs, expected = ([*load_test_data(data, k).values()] for k in ("input", "output"))
         else:
             proto = onnx.load(path)
             shapes = [[dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in proto.graph.input]

@@ -9,7 +9,7 @@ import bnlab
 from bnlab import peers
 from bnlab.runtime import cxx
 from bnlab.verify.cases import Case
-from bnlab.verify.comparing.files import load_array, load_arrays
+from bnlab.verify.comparing.files import load_arrays, load_test_data
 from bnlab.verify.misses import misses, published_misses
 from bnlab.verify.suite.fixtures import write_fixtures
 from bnlab.verify.suite.modes import MODES
@@ -27,8 +27,8 @@ def test_onnx_fixtures_pass_on_onnxruntime(tmp_path, mode):
     for folder in folders:
         model, data = onnx.load(folder / "model.onnx"), folder / "test_data_set_0"
         onnx.checker.check_model(model, full_check=True)
-        feeds = {value.name: load_array(data / f"input_{i}.pb") for i, value in enumerate(model.graph.input)}
-        expected = [load_array(file) for file in sorted(data.glob("output_*.pb"))]
+        feeds = {model.graph.input[i].name: x for i, x in load_test_data(data, "input").items()}
+        expected = list(load_test_data(data, "output").values())
         tolerances = json.loads((folder / "data.json").read_text())
         assert bnlab.compare(peers.session("onnxruntime", model)(feeds), expected, **tolerances).ok, folder
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from bnlab.dtypes import FLOATS, compute_type
 from bnlab.errors import InputError, KernelError
+from bnlab.kernel import UNJUDGED
 from bnlab.runtime.backends import cuda_backend
 from bnlab.runtime.emulator.limits import check_launch
 from bnlab.verify.adapters.launch import Cap, caps, grid_of, launch_rule
@@ -53,6 +54,7 @@ class KernelTarget(PointerTarget):
             self.ranks = (2,) if "C" in self.roles else self.ranks
         self.caps = {cap.past: cap for cap in caps(self.rule) if math.prod(cap.past) <= _MOST}
         self._one_block_along: int | None = None
+        self._nvrtc = True
 
     def adjust(self, entries: list[Entry]) -> list[Entry]:
         """An empty batch is the host's business: a grid can't be empty."""
@@ -82,10 +84,14 @@ class KernelTarget(PointerTarget):
         _, block, *shared = self.rule(case.shape)
         grid = [1 if i == self._one_block_along else n for i, n in enumerate(grid_of(self.rule, case.shape))]
         options = {"shared": shared[0]} if shared else {}
-        self.kernel.launch(
+        launch = self.kernel.launch(
             grid, block, *(values[role] for role in self.roles), backend=self.device, **options
         )
+        self._nvrtc &= launch.nvrtc
         return self.roles
+
+    def notes(self) -> list[str]:
+        return [] if self._nvrtc else [UNJUDGED]
 
     def _loops(self, case: Case, cap: Cap) -> bool:
         """Does one block do the work of three? That spares most right kernels a large run."""

@@ -55,6 +55,10 @@ class Target:
         """What is wrong with the case's launch, whatever the values. The case may be far too large to run."""
         return {}
 
+    def notes(self) -> list[str]:
+        """Limits of the verdict that came to light during the runs."""
+        return []
+
     def close(self) -> None:
         pass
 

@@ -37,6 +37,11 @@ def load_arrays(path: str | os.PathLike[str], role: str | None = None) -> Arrays
         raise InputError(f"Can't read {path}: {error.strerror or error}. Check the path.") from error
 
 
+def load_test_data(folder: Path, role: str) -> dict[int, NDArray[Any]]:
+    """The "input" or "output" arrays of an ONNX test_data_set folder, by position and in order."""
+    return {position: load_array(file) for position, file in _test_files(folder, role).items()}
+
+
 def numbered(arrays: Arrays) -> Arrays:
     """The same arrays, as `Ordered` if their names only count them, like arr_0 and arr_1."""
     order = _counted(list(arrays))
@@ -72,9 +77,14 @@ def _counted(names: list[str]) -> list[str] | None:
     return None
 
 
+def _test_files(folder: Path, role: str | None) -> dict[int, Path]:
+    matches = (re.fullmatch(rf"{role}_(\d+)\.pb", file.name) for file in folder.glob("*.pb"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
 def _folder(folder: Path, role: str | None) -> Arrays:
     files = [f for f in folder.iterdir() if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
-    files = [f for f in files if re.fullmatch(rf"{role}_\d+\.pb", f.name)] or files
+    files = list(_test_files(folder, role).values()) or files
     if not files:
         raise InputError(f"{folder} holds no .npy, .npz or .pb file. Name the folder that has the arrays.")
     arrays: Arrays = {}

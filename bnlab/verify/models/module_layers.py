@@ -4,18 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from bnlab.dtypes import DType
 from bnlab.graph.batchnorm import PARAMETERS
 from bnlab.graph.constants import Array
 from bnlab.verify.comparing.files import Arrays
 from bnlab.verify.models.module_outputs import AGAIN, Outputs, run_copy
 from bnlab.verify.models.report import Finding, Layer, count
 from bnlab.verify.models.runtime_checks import NodeRun
+from bnlab.verify.tolerance.for_models import (
+    LAYER_OUTPUT_FACTOR,
+    PARAMETER_RTOL,
+    activation_rtol,
+    same_parameter,
+)
 
 _SAMPLE = 2**14  # elements kept of each activation, so that a deep module costs little memory
-_DRIFT = 1e-4  # of the largest value: what two right float32 engines may drift apart by
 _ATTRIBUTES = dict(zip(PARAMETERS, ("weight", "bias", "running_mean", "running_var"), strict=True))
 _NAMES = {"scale": "scale (weight)", "bias": "bias", "mean": "running mean", "var": "running variance"}
 
@@ -47,21 +52,21 @@ class ModuleRun:
         if self.parting is not None or not self.calls:
             return
         x, y, held = _sample(seen.x), _sample(seen.y), seen.layer.values
-        tolerance = max(_DRIFT, 16 * float(ml_dtypes.finfo(seen.x.dtype).eps))
-        precision = max(1e-6, tolerance / 16 * (seen.x.itemsize == 2))
+        dtype = seen.x.dtype
+        tolerance = activation_rtol(dtype)
         names = {(value.name or "").rpartition(".")[0] for value in seen.node.inputs[1:] if value is not None}
 
         def likeness(call: LayerCall) -> tuple[bool, ...]:
             same_input = call.shape == seen.x.shape and _gap(x, call.x) <= tolerance
             same_output = same_input and call.y is not None and _gap(y, call.y) <= tolerance
-            same_values = all(_same(held[role], array, precision) for role, array in call.values.items())
+            same_values = all(same_parameter(held[role], array, dtype) for role, array in call.values.items())
             named = bool(call.name) and call.name in names
             return same_output, same_input and (named or same_values), named, same_input, same_values
 
         call = max(self.calls, key=likeness)  # the earliest, among equals
         if not any(alike := likeness(call)):
             return  # the module computes it in another way, such as by F.batch_norm
-        cause, remedy = next(self._causes(seen, call, x, y, tolerance, precision), ("", ""))
+        cause, remedy = next(self._causes(seen, call, x, y, tolerance, dtype), ("", ""))
         message = f"This is the first BN where the model parts from the module ({call.name!r}): {cause}."
         finding = seen.layer.finding("error", "module_mismatch", message, remedy)
         if cause and not any(alike[:2]):
@@ -98,7 +103,7 @@ class ModuleRun:
             )
 
     def _causes(
-        self, seen: NodeRun, call: LayerCall, x: Array, y: Array, tolerance: float, precision: float
+        self, seen: NodeRun, call: LayerCall, x: Array, y: Array, tolerance: float, dtype: DType
     ) -> Iterator[tuple[str, str]]:
         """Causes and remedies, the most telling first."""
         layer, after = seen.layer, f"after {self.agreed[-1].name!r}" if self.agreed else "before this one"
@@ -113,16 +118,16 @@ class ModuleRun:
         if layer.mode == "inference" and call.training and tracked:
             yield "the module is in training mode, and the node in inference mode", "Call module.eval()."
         assert layer.eps is not None
-        if not np.isclose(layer.eps, call.eps, rtol=1e-6, atol=0):
+        if not np.isclose(layer.eps, call.eps, rtol=PARAMETER_RTOL, atol=0):
             yield (
                 f"epsilon is {layer.eps:g} in the node and {call.eps:g} in the module",
                 AGAIN,
             )
         roles = [role for role in call.values if layer.mode == "inference" or role in ("scale", "bias")]
         for role in roles:
-            if not _same(layer.values[role], call.values[role], precision):
-                yield _mix_up(role, layer.values[role], call, precision), AGAIN
-        if call.y is not None and (gap := _gap(y, call.y)) > 4 * tolerance:
+            if not same_parameter(layer.values[role], call.values[role], dtype):
+                yield _mix_up(role, layer.values[role], call, dtype), AGAIN
+        if call.y is not None and (gap := _gap(y, call.y)) > LAYER_OUTPUT_FACTOR * tolerance:
             if not tracked:
                 cause = "only the module uses the batch's statistics (track_running_stats=False)"
                 yield cause, AGAIN
@@ -133,7 +138,7 @@ class ModuleRun:
             )
 
 
-def _mix_up(role: str, held: Array, call: LayerCall, precision: float) -> str:
+def _mix_up(role: str, held: Array, call: LayerCall, dtype: DType) -> str:
     initial = int(role in ("scale", "var"))
     if (held == initial).all():  # which other untrained parameters equal by chance
         return f"the node's {_NAMES[role]} still has its initial value, {initial}, and the module's differs"
@@ -148,17 +153,12 @@ def _mix_up(role: str, held: Array, call: LayerCall, precision: float) -> str:
                 "the inverse standard deviation": 1 / np.sqrt(total),
             }
     for what, array in candidates.items():
-        if _same(held, array, precision):
+        if same_parameter(held, array, dtype):
             return f"in place of the {_NAMES[role]}, the node holds {what}"
     if held.shape != call.values[role].shape:
         return f"the {_NAMES[role]} has {held.size} values, and the module's {call.values[role].size}"
     gaps = np.abs(held - call.values[role])
     return f"the {_NAMES[role]} differs, by {gaps.max():.3g} in channel {gaps.argmax()}"
-
-
-def _same(a: Array, b: Array, precision: float) -> bool:
-    floor = 1e-7 * (precision > 1e-6)  # halves flush tiny values
-    return a.shape == b.shape and np.allclose(a, b, rtol=precision, atol=floor, equal_nan=True)
 
 
 def _gap(a: Array, b: Array) -> float:

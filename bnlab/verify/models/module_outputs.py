@@ -11,18 +11,15 @@ import onnx_ir as ir
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
 from bnlab.errors import InputError
-from bnlab.magnitudes import scale_of
 from bnlab.optional import require
 from bnlab.runtime.arrays import from_numpy
 from bnlab.verify.comparing.compare import describe, host_array
 from bnlab.verify.comparing.difference import Difference, measure
 from bnlab.verify.comparing.files import Arrays, Ordered, arrange
 from bnlab.verify.models.activations import Activations, Unavailable
-from bnlab.verify.tolerance import from_outputs
+from bnlab.verify.tolerance import for_models, from_outputs
 
 AGAIN = "Export the model again from this module."
-_SLACK = 4  # times the module's own rounding error in 16 bits
-_NOISE = 0.1  # a usual error above this share of the scale is no rounding
 
 
 @dataclass(frozen=True)
@@ -89,10 +86,8 @@ def compare_outputs(
     if (paired := _paired(theirs, ours)) is None:
         problem = f"The outputs can't be paired: the model gives {list(ours)}, and the module {list(theirs)}."
         return Outputs([], problem, "Pass a module that returns the model's outputs, in the same order.")
-    # ONNX stores eps and other attributes as float32, so a float64 model is no more exact than that.
     stored = {v.dtype.numpy() for v in model.graph.initializers.values() if v.dtype is not None}
-    types = {FLOAT32, *stored, *(y.dtype for y in (*ours.values(), *paired.values()))}
-    dtype = next(dtype for dtype in from_outputs.LIMITS if dtype in types)
+    dtype = for_models.working_dtype([*stored, *(y.dtype for y in (*ours.values(), *paired.values()))])
     compared, causes = _judge(ours, paired, dtype)
     left = tuple(name for name in theirs if name not in ours) if len(theirs) > len(ours) else ()
     if not causes:
@@ -154,10 +149,5 @@ def _by_own_rounding(d: Difference, ours: Arrays, theirs: Arrays, narrow: Arrays
     """A deep network rounds a lot in 16 bits. The module's own run in them shows how much."""
     if d.shape != d.expected_shape or ours[d.name].dtype not in FLOATS:
         return d
-    exact = wide[d.name].astype(np.float64)
-    scale = scale_of(exact)
-    with np.errstate(all="ignore"):
-        errors, own = (np.abs(y[d.name].astype(np.float64) - exact) / scale for y in (ours, narrow))
-    if not errors.mean() <= _SLACK * own.mean() <= _SLACK * _NOISE:
-        return d
-    return measure(d.name, ours[d.name], theirs[d.name], _SLACK * own.max() * scale)
+    allowed = for_models.half_bound(ours[d.name], narrow[d.name], wide[d.name])
+    return d if allowed is None else measure(d.name, ours[d.name], theirs[d.name], allowed)

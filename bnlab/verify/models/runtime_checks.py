@@ -4,21 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from bnlab import functional, reference
-from bnlab.dtypes import FLOAT16, FLOATS, compute_type
+from bnlab.dtypes import FLOAT16, FLOATS
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import batchnorm
 from bnlab.graph.constants import Array
 from bnlab.verify.models.activations import Activations, RunFailed, Unavailable
 from bnlab.verify.models.report import Finding, Layer
 from bnlab.verify.models.static_checks import FLOAT16_MAX, KEEP_WIDE, parameter_findings
+from bnlab.verify.tolerance import for_models
 
-_ROUNDINGS = 32  # of a channel's largest term, that a right kernel may be off by
-_PEER_SLACK = 16  # onnxruntime is remarked on when it is this many times further off
 _WILD = 20  # standard deviations: no channel of fitting data is this far out on average
 
 
@@ -121,9 +119,7 @@ def _accuracy_findings(
 ) -> Iterator[Finding]:
     finite = np.isfinite(rounded)  # the rest has its own finding, and no right answer
     largest = _largest(exact, finite)
-    output, compute = ml_dtypes.finfo(ours.dtype), np.finfo(compute_type(ours.dtype))
-    terms = largest + np.abs(np.nan_to_num(layer.values["bias"]))
-    allowed = _ROUNDINGS * float(compute.eps) * terms + float(output.eps) * largest + float(output.tiny)
+    allowed = for_models.kernel_bound(ours.dtype, largest, layer.values["bias"])
     errors = _largest(ours - exact, finite)
     layer.error = float(errors.max() / (largest.max() or 1))
     if (wrong := ~(errors <= allowed)).any():
@@ -134,7 +130,7 @@ def _accuracy_findings(
     if theirs is not None:
         errors = _largest(theirs - exact, finite)
         layer.onnxruntime_error = float(errors.max() / (largest.max() or 1))
-        if (wrong := ~(errors <= _PEER_SLACK * np.maximum(allowed, np.median(allowed)))).any():
+        if (wrong := ~(errors <= for_models.peer_bound(allowed))).any():
             message = f"onnxruntime is off from float64 by {errors.max():.3g}, in {{}}."
             remedy = "Its form x*a + b loses digits at a large mean: centre the input, or use bnlab.compile."
             yield layer.finding("note", "onnxruntime", message, remedy, wrong)

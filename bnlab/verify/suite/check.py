@@ -101,6 +101,7 @@ def check(
         if mode == "running":
             entries = _settle(runner, entries, wanted, report)
         _examine(runner, entries, report, progress)
+        report.notes += target.notes()
     if report.convention and not wanted:
         report.convention = conventions.reconsider(report.convention, report.findings)
     return report

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bnlab import reference
+from bnlab import conventions, reference
 from bnlab.errors import InputError
 from bnlab.verify.comparing.difference import Array
 
@@ -32,13 +32,8 @@ MODES = {
     "running": Mode(("x", "running_mean", "running_var"), "momentum", ("new_mean", "new_var")),
 }
 
-# name: (momentum weighs the old value, the variance divides by n - 1)
-CONVENTIONS = {
-    "pytorch": (False, True),
-    "onnx": (True, False),
-    "daphne": (False, False),
-    "mixed": (True, True),
-}
+# No engine has the fourth combination, but code that mixes two conventions does.
+CONVENTIONS = conventions.CONVENTIONS | {"mixed": conventions.Convention(weighs_old=True, unbiased=True)}
 
 
 def mode_named(name: str) -> Mode:

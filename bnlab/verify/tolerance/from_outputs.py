@@ -24,7 +24,8 @@ LIMITS = {  # from the coarsest type
     FLOAT32: Limits(2**-15, 2048, 2**-10),
     FLOAT64: Limits(2**-37, 2048, 2**-32),
 }
-_CHANNEL, _ENOUGH = 4, 16  # a channel's median may be 4 times the array's limit, if 16 of its values differ
+CHANNEL_FACTOR = 4  # a channel's median may be this many times the array's limit
+CHANNEL_SAMPLES = 16  # values that must differ for a channel's median to count
 
 
 def allowed(actual: Array, expected: Array, dtype: DType | None = None) -> tuple[Array, str]:
@@ -51,8 +52,8 @@ def allowed(actual: Array, expected: Array, dtype: DType | None = None) -> tuple
         share = float(np.clip(limits.tail * median, limits.median, limits.worst))
     shares = np.asarray(share)
     if e.ndim > 1:  # a fault in one channel leaves the whole array's median low
-        rows, limit = np.sort(by_channel(errors)), min(share, _CHANNEL * limits.median)
-        biased = (medians(rows) > limit) & (np.count_nonzero(rows, axis=1) >= _ENOUGH)
+        rows, limit = np.sort(by_channel(errors)), min(share, CHANNEL_FACTOR * limits.median)
+        biased = (medians(rows) > limit) & (np.count_nonzero(rows, axis=1) >= CHANNEL_SAMPLES)
         shares = np.where(biased, limit, share).reshape(-1, *[1] * (e.ndim - 2))
     return shares * scale + floor, f"{share:.2g} of |expected| plus the typical size around it ({dtype})"
 
