@@ -7,10 +7,13 @@ import pytest
 import bnlab
 from bnlab.errors import InputError
 from bnlab.functional import STRATEGIES
+from bnlab.runtime.emulator.module import Module
 from bnlab.verify.cases import DTYPES
-from bnlab.verify.suite.modes import MODES
+from bnlab.verify.suite.modes import MODES, count_of
 
 SUMMING = [(mode, s) for mode in MODES if mode != "inference" for s in (None, *STRATEGIES)]
+STAGES = {"resident": ("resident",), "split": ("sum", "finish", "apply")}  # the kernels that each launches
+ALWAYS_RESIDENT = 8192  # values in a channel
 
 
 def own(mode, **options):
@@ -29,29 +32,41 @@ def own(mode, **options):
     }[mode]
 
 
-def check_strategy(mode, strategy, backend, **options):
-    """A strategy may refuse a size. The scheduler's own choice then runs, but that must be the exception."""
-    forced, refused = [], []
+def forced(mode, strategy, backend):
+    """Runs `strategy` or raises, except that "resident" may refuse an empty or a very long channel."""
 
     def fn(*arrays, **keywords):
         try:
-            result = own(mode, backend=backend, strategy=strategy)(*arrays, **keywords)
+            return own(mode, backend=backend, strategy=strategy)(*arrays, **keywords)
         except InputError as error:
-            if "Strategy" not in str(error):
+            may_refuse = strategy == "resident" and not 0 < count_of(arrays[0].shape) <= ALWAYS_RESIDENT
+            if not may_refuse or "Strategy" not in str(error):
                 raise
-            refused.append(arrays[0].shape)
-            return own(mode, backend=backend)(*arrays, **keywords)
-        forced.append(arrays[0].shape)
-        return result
+            return own(mode, backend=backend, strategy="split")(*arrays, **keywords)
 
-    report = bnlab.check(fn, mode=mode, strict=True, progress=False, **options)
-    assert report.ok, str(report)
-    assert len(forced) > len(refused)
+    return fn
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_each_strategy_on_the_emulator(strategy):
-    check_strategy("train", strategy, "emulator", budget=200)
+def test_each_strategy_on_the_emulator(strategy, monkeypatch):
+    launched, calls, launch = [], [], Module.launch
+
+    def record(module, name, *args):
+        launched.append(next((stage for stage in ("resident", "sum", "finish") if stage in name), "apply"))
+        return launch(module, name, *args)
+
+    def fn(x, scale, bias, eps):
+        launched.clear()
+        result = forced("train", strategy, "emulator")(x, scale, bias, eps=eps)
+        if x.size:
+            calls.append(tuple(launched))
+        return result
+
+    monkeypatch.setattr(Module, "launch", record)
+    report = bnlab.check(fn, mode="train", budget=200, strict=True, progress=False)
+    assert report.ok, str(report)
+    assert len(calls) > 100
+    assert set(calls) == {STAGES[strategy]}
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -67,7 +82,9 @@ def test_on_the_host(mode, backend, budget):
 @pytest.mark.parametrize(("mode", "strategy"), [("inference", None), *SUMMING])
 def test_on_the_gpu(mode, strategy, dtype, layout):
     budget = None if dtype == "float32" and not strategy else 140_000
-    check_strategy(mode, strategy, "cuda", arrays="cupy", dtypes=dtype, layouts=layout, budget=budget)
+    options = {"dtypes": dtype, "layouts": layout, "budget": budget, "strict": True}
+    report = bnlab.check(forced(mode, strategy, "cuda"), mode=mode, arrays="cupy", progress=False, **options)
+    assert report.ok, str(report)
 
 
 @pytest.mark.gpu
