@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -153,3 +154,13 @@ def test_a_kernel_takes_its_dtype_and_names_from_its_signature(cuda_backend):
     assert (report.ok, report.accuracy[0].dtype) == (True, "float16")
     assert "channels-last" in bnlab.check(bnlab.Kernel(source, "bn"), **options).causes[0]
     assert np.dtype(Case("inference", (1, 1), dtype="float16").inputs()["var"].dtype) == np.float32
+
+
+@pytest.mark.parametrize("seen", [True, False])
+def test_a_verdict_says_when_nvrtc_has_not_seen_the_kernel(seen, monkeypatch):
+    launch = bnlab.Kernel.launch
+    monkeypatch.setattr(bnlab.Kernel, "launch", lambda *a, **k: replace(launch(*a, **k), nvrtc=seen))
+    kernel, cases = bnlab.Kernel(starter(".cu"), "batch_norm"), [Case("inference", (2, 3, 2))]
+    report = bnlab.check(kernel, launch="<<<cdiv(total, 256), 256>>>", backend="emulator", cases=cases)
+    assert report.ok
+    assert ("NVIDIA's compiler has not seen this text" in str(report)) != seen
