@@ -158,7 +158,7 @@ def _observed(mode: str) -> tuple[str, ...]:
 
 @cache
 def _visible(mode: str, convention: str) -> list[Fault]:
-    """The named faults that can change a float32 result: a test can't be blamed for the rest."""
+    """The named faults that can change a float32 result. No test could catch the others."""
     samples = []
     for entry in suite(mode, budget=128, convention=convention):
         if entry.case.count > 1:

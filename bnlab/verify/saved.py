@@ -106,7 +106,7 @@ def _causes(evidence: Evidence) -> tuple[list[str], list[str]]:
     if dtype is not None and cancels:
         return [cancellation.words(dtype, evidence)], []
     text, known = hints.describe([evidence])
-    return [text if known else hints.guesswork(text, [evidence])], []
+    return [text if known else hints.unknown_cause(text, [evidence])], []
 
 
 def read_run(

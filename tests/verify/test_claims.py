@@ -9,7 +9,7 @@ import pytest
 import bnlab
 from bnlab.verify.adapters.target import FunctionTarget
 from bnlab.verify.cases import Case
-from bnlab.verify.diagnosis.claims import WrongFormula, survivor
+from bnlab.verify.diagnosis.claims import WrongFormula, first_unrefuted
 from bnlab.verify.diagnosis.faults import brackets, named
 from bnlab.verify.diagnosis.formula import evaluate
 from bnlab.verify.diagnosis.new_cases import NewCases
@@ -38,14 +38,16 @@ def test_a_condition_holds_at_every_size(seed):
     assert all(eval(condition, {"NC"[axis]: size}) == fails(size) for size in range(1, 600)), cause
 
 
-def stands(fn, words):
+def holds_on(fn, words):
     fault = next(fault for fault in named("inference") if fault.text.startswith(words))
     runner = Runner(Caller(FunctionTarget(fn, "inference", "numpy"), "inference"), 1000)
     example = Case("inference", (3, 5, 2, 4), "small variance")
     assert runner.evidence(example).wrong
     assert runner.evidence(example).explained_by((fault,))
     claims = iter([WrongFormula((fault,), example)])
-    return bool(survivor(lambda: next(claims, None), runner, NewCases(suite("inference", budget=1000), 1000)))
+    return bool(
+        first_unrefuted(lambda: next(claims, None), runner, NewCases(suite("inference", budget=1000), 1000))
+    )
 
 
 def test_a_formula_that_fits_one_case_by_luck_is_refuted():
@@ -55,10 +57,10 @@ def test_a_formula_that_fits_one_case_by_luck_is_refuted():
     def missing(x, scale, bias, mean, var, eps):
         return plain.inference(x, scale, bias, mean, var, 0)
 
-    assert stands(floor, "eps is a floor")
-    assert stands(missing, "eps is missing")
-    assert not stands(missing, "eps is a floor")
-    assert not stands(floor, "eps is missing")
+    assert holds_on(floor, "eps is a floor")
+    assert holds_on(missing, "eps is missing")
+    assert not holds_on(missing, "eps is a floor")
+    assert not holds_on(floor, "eps is missing")
 
 
 def test_a_near_miss_of_the_known_formulas_is_not_named():

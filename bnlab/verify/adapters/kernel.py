@@ -27,7 +27,7 @@ _LARGE = (
     *((880802, 2, 1, 1), (2, 65537, 1, 1), (1, 2, 1025, 1024), (1025, 512, 1, 1)),
     *((256, 64, 112, 112), (256, 2048, 7, 7), (2, 16, 2048, 2048)),
 )
-_MOST = (1 << 26) + (1 << 20)  # elements in a run that shows what a capped grid leaves out
+_MAX_ELEMENTS = (1 << 26) + (1 << 20)  # elements in a run that shows what a capped grid leaves out
 
 
 class KernelTarget(PointerTarget):
@@ -47,20 +47,20 @@ class KernelTarget(PointerTarget):
         if (dtype := dtypes.get("x", dtypes.get("dy"))) is not None and dtype in FLOATS:
             self.dtypes = (dtype.name,)
             self.mixed = dtypes.get(MODES[mode].inputs[-1]) != dtype or dtype.itemsize > 2
-        # Nothing tells such a kernel of a plane, so it is one for (N, C).
+        # If neither its parameters nor its launch depend on H or W, the kernel is for (N, C).
         if {"inner", "H", "W", "count", "total"}.isdisjoint(self.roles) and all(
             self.rule((3, 5, *plane)) == self.rule((3, 5, 1, 1)) for plane in ((2, 4), (1024, 1024))
         ):
             self.ranks = (2,) if "C" in self.roles else self.ranks
-        self.caps = {cap.past: cap for cap in caps(self.rule) if math.prod(cap.past) <= _MOST}
+        self.caps = {cap.past: cap for cap in caps(self.rule) if math.prod(cap.past) <= _MAX_ELEMENTS}
         self._one_block_along: int | None = None
         self._nvrtc = True
 
     def adjust(self, entries: list[Entry]) -> list[Entry]:
-        """An empty batch is the host's business: a grid can't be empty."""
+        """Adds the launch limits, and drops empty batches: a grid can't be empty, so the host skips them."""
         ranks = [len(entry.case.shape) for entry in entries if entry.group == "ranks"]
         large = [entries[0].case.but(shape=fit(shape, ranks)) for shape in (*self.caps, *_LARGE)]
-        if ranks == [2] * len(ranks):  # a plane folded into the batch makes one that nobody has
+        if ranks == [2] * len(ranks):  # folding H and W into N gives unrealistic batches
             large = [case for case in large if case.shape[0] <= _LARGE[0][0] or _nchw(case) in self.caps]
         known = {entry.case for entry in entries}
         limits = [Entry("launch limits", case) for case in large if case not in known]
@@ -94,7 +94,7 @@ class KernelTarget(PointerTarget):
         return [] if self._nvrtc else [UNJUDGED]
 
     def _loops(self, case: Case, cap: Cap) -> bool:
-        """Does one block do the work of three? That spares most right kernels a large run."""
+        """Detects a grid-stride loop, by running one block where three are needed. It avoids a large run."""
         self._one_block_along = cap.axis
         try:
             with suppress(KernelError):

@@ -86,7 +86,7 @@ def _fill(region: Region, profiles: Sequence[NDArray[Any]]) -> float:
             return 0.0
         fills.append(profile[inside].mean())
         spared.append(1 - inside.mean())
-    # One lucky element must not make a rule: several cases must be right outside it.
+    # To rule out chance, several cases must be right outside the region.
     support = sum(share > 0.01 for share in spared)
     return float(np.mean(fills)) if support >= max(min(2, len(profiles)), len(profiles) / 10) else 0.0
 

@@ -11,7 +11,7 @@ from bnlab.verify.diagnosis.evidence import Evidence
 
 
 def dtypes(sample: Evidence) -> list[DType]:
-    """Those that the statistics may be computed in, finest first."""
+    """The dtypes that the statistics may have been computed in, most precise first."""
     if sample.mode not in ("train", "running", "backward"):
         return []
     given = sample.inputs["x"].dtype
@@ -30,12 +30,12 @@ def words(dtype: DType, sample: Evidence) -> str:
 
 
 def within(sample: Evidence, dtype: DType) -> bool:
-    """Is the error no more than E[x^2] - E[x]^2 can make? Where that may go negative, so is NaN."""
+    """Is the error within the bound for E[x^2] - E[x]^2? NaN counts too, if that can go negative."""
     return _excess(sample, dtype, one_pass=True) <= 1 and _keeps_the_mean(sample, dtype)
 
 
 def shows(samples: Sequence[Evidence], dtype: DType) -> bool:
-    """Is the error well beyond what two passes in that dtype can make, and does it fall both ways?"""
+    """Is the error far above the two-pass bound in that dtype, and of both signs?"""
     too_high = np.array([high for sample in samples for high in _too_high(sample)])
     scattered = len(too_high) < 12 or 0 < too_high.mean() < 1
     return scattered and any(_excess(sample, dtype, one_pass=False) > 2 for sample in samples)
@@ -43,7 +43,7 @@ def shows(samples: Sequence[Evidence], dtype: DType) -> bool:
 
 @np.errstate(all="ignore")
 def _too_high(sample: Evidence) -> Array:
-    """For each wrong channel, whether its variance came out too high. NaN comes of one that is too low."""
+    """For each wrong channel, whether its variance came out too high. NaN means too low."""
     for d in sample.wrong:
         actual, right = sample.outputs[d.name].astype(np.float64), _expected(sample)[d.name]
         if actual.ndim > 1:
@@ -79,7 +79,7 @@ def _excess(sample: Evidence, dtype: DType, one_pass: bool) -> float:
 
 @np.errstate(all="ignore")
 def _keeps_the_mean(sample: Evidence, dtype: DType) -> bool:
-    """Whatever becomes of the variance, each channel of y is the right one, stretched about its bias."""
+    """Is each channel of y the right one, scaled about its bias? A wrong variance does only that."""
     if "y" not in sample.outputs:
         return True
     x, y, right = (

@@ -1,11 +1,11 @@
-"""Proposes each kind of cause for wrong values, and keeps what new cases bear out."""
+"""Proposes each kind of cause for wrong values, and keeps those that new cases confirm."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from bnlab.verify.cases import Case
 from bnlab.verify.diagnosis import cancellation, hints
-from bnlab.verify.diagnosis.claims import Cancellation, Pattern, WrongFormula, survivor
+from bnlab.verify.diagnosis.claims import Cancellation, Pattern, WrongFormula, first_unrefuted
 from bnlab.verify.diagnosis.conditions import SIZES, Predicate
 from bnlab.verify.diagnosis.evidence import Evidence, Faults
 from bnlab.verify.diagnosis.failures import Failures
@@ -33,7 +33,7 @@ def formula(
         right = [case for case in against if not found.is_wrong(case)]
         failures.update(wrong)
         passes.extend(right)
-        if last and not right:  # else it may yet hold under a condition
+        if last and not right:  # if passes contradict it, it may still hold under a condition
             refuted.append(last.faults)
         evidence = list(failures.values())
         # The first failure may be marginal, so the clearest one is a seed too.
@@ -47,16 +47,16 @@ def formula(
         if match.contradicted:
             conditional = match
             return None
-        # The same thing in other words must not get a second chance.
+        # Reject a formula that is equivalent to the one just refuted.
         if last and not right and not any(e.explained_by(match.faults) for e in wrong.values()):
             return None
         last = WrongFormula(match.faults, _example(match.faults, failures))
         return last
 
-    return survivor(propose, found.runner, found.fresh), conditional
+    return first_unrefuted(propose, found.runner, found.new_cases), conditional
 
 
-def borne_out(
+def confirmed(
     found: Failures,
     faults: Faults,
     samples: dict[Case, Evidence],
@@ -65,7 +65,7 @@ def borne_out(
 ) -> bool:
     """Do these faults give the values of new cases that fail, in one output or in all?"""
     claim = WrongFormula(faults, _example(faults, samples), within, output, only_failures=True)
-    return bool(survivor(partial(next, iter([claim]), None), found.runner, found.fresh))
+    return bool(first_unrefuted(partial(next, iter([claim]), None), found.runner, found.new_cases))
 
 
 def cancelling(found: Failures, seed: Case) -> Cancellation | None:
@@ -77,7 +77,7 @@ def cancelling(found: Failures, seed: Case) -> Cancellation | None:
         eps=Case.eps,
         momentum=Case.momentum,
     )
-    # Cancellation at only some sizes shows at the seed's.
+    # Cancellation may occur at only some sizes, so try the failing case's size too.
     examples = [example, seed] if seed.data in data.FAR and seed.count > 2 else [example]
     claims = (
         Cancellation(dtype, case)
@@ -86,7 +86,7 @@ def cancelling(found: Failures, seed: Case) -> Cancellation | None:
         if sample and case.size <= found.budget and cancellation.within(sample, dtype)
     )
     before = dict(found.runner.trials)
-    claim = survivor(partial(next, claims, None), found.runner, found.fresh)
+    claim = first_unrefuted(partial(next, claims, None), found.runner, found.new_cases)
     found.runner.trials = before  # offsets of other sizes would blur the conditions of other faults
     return claim
 
@@ -96,7 +96,7 @@ def pattern(
 ) -> tuple[str, bool]:
     when = f" {predicate}" if predicate else ""
     seen = dict(samples)
-    # Special values sit in every other channel, which is the data's pattern and not the fault's.
+    # The suite puts special values in alternate channels: don't report that as the fault's region.
     special = all(case.data not in ("plain", "exact") for case in samples)
 
     def describe(new: Sequence[Case] = ()) -> tuple[str, bool]:
@@ -107,7 +107,7 @@ def pattern(
         return hints.describe(list(seen.values()), when, None if special else right)
 
     examples = [small, *(case for case in samples if case.size <= 512)]
-    claim = survivor(lambda: Pattern(describe(), examples, describe), found.runner, found.fresh)
+    claim = first_unrefuted(lambda: Pattern(describe(), examples, describe), found.runner, found.new_cases)
     return claim.words if claim else (f"{next(iter(seen.values())).wrong[0].name} is wrong{when}", False)
 
 
@@ -123,7 +123,7 @@ def formula_of_one_output(
     if (
         match
         and match.explained >= 0.8 * len(seen)
-        and borne_out(found, match.faults, parts, predicate, name)
+        and confirmed(found, match.faults, parts, predicate, name)
     ):
         return f"in computing it, {', and '.join(fault.text for fault in match.faults)}"
     return None

@@ -18,52 +18,52 @@ from bnlab.verify.suite import data
 from bnlab.verify.suite.runner import Runner
 
 _ROUNDS = 8
-_WORK = 1 << 19  # elements run against one claim, beyond its first few cases
+_MAX_ELEMENTS = 1 << 19  # elements run against one claim, beyond its first few cases
 
 
 class Claim(Protocol):
-    def attacks(self, fresh: NewCases) -> Iterable[Case]:
-        """New cases that could prove it false, the most telling first."""
+    def challenges(self, new_cases: NewCases) -> Iterable[Case]:
+        """New cases that could refute the claim, the most informative first."""
 
-    def stands(self, runner: Runner, cases: Sequence[Case]) -> bool:
-        """Did it foretell what these cases did?"""
+    def holds_on(self, runner: Runner, cases: Sequence[Case]) -> bool:
+        """Does the claim predict the results of these cases?"""
 
 
 C = TypeVar("C", bound=Claim)
 
 
-def survivor(propose: Callable[[], C | None], runner: Runner, fresh: NewCases) -> C | None:
-    """The first proposal that new cases fail to refute. Each is made knowing what refuted the last."""
+def first_unrefuted(propose: Callable[[], C | None], runner: Runner, new_cases: NewCases) -> C | None:
+    """The first proposal that new cases fail to refute. Each one sees the cases run so far."""
     for _ in range(_ROUNDS):
         if runner.exhausted or (claim := propose()) is None:
             break
         cases: list[Case] = []
         work = 0
-        for case in dict.fromkeys(claim.attacks(fresh)):
-            if runner.exhausted or (work > _WORK and len(cases) >= 5):
+        for case in dict.fromkeys(claim.challenges(new_cases)):
+            if runner.exhausted or (work > _MAX_ELEMENTS and len(cases) >= 5):
                 break
             runner.symptoms(case)
             cases.append(case)
             work += case.size * (case.size <= runner.budget)
-        if not runner.exhausted and claim.stands(runner, cases):
+        if not runner.exhausted and claim.holds_on(runner, cases):
             return claim
     return None
 
 
 @dataclass
 class Condition:
-    """The failures lie only in a predicate, or fill it. `find` fits one to all the cases run so far."""
+    """The predicate is necessary or sufficient for failure. `find` fits one to the cases run so far."""
 
     predicate: Predicate
     examples: Sequence[Case]
     find: Callable[[], Predicate | None]
 
-    def attacks(self, fresh: NewCases) -> Iterator[Case]:
+    def challenges(self, new_cases: NewCases) -> Iterator[Case]:
         holds = self.predicate.holds
         numbers = [int(k) for k in re.findall(r"[>%=<] (\d+)", self.predicate.text)]
-        yield from fresh.edges(self.examples[0], numbers)
-        yield from fresh.milder(max(self.examples, key=lambda case: case.size))
-        pool = fresh.near(self.examples, numbers, 240)
+        yield from new_cases.edges(self.examples[0], numbers)
+        yield from new_cases.milder(max(self.examples, key=lambda case: case.size))
+        pool = new_cases.near(self.examples, numbers, 240)
         inside = {case: holds(case) for case in pool}
         disputed = (
             next((c for c in pool if rival.holds(c) != inside[c]), None) for rival in self.predicate.rivals
@@ -72,15 +72,15 @@ class Condition:
         sides = ([case for case in pool[::-1] if inside[case] == side][:10] for side in (True, False))
         yield from filter(None, itertools.chain(*itertools.zip_longest(*sides)))
 
-    def stands(self, runner: Runner, cases: Sequence[Case]) -> bool:
+    def holds_on(self, runner: Runner, cases: Sequence[Case]) -> bool:
         return self.find() == self.predicate
 
 
 @dataclass
 class WrongFormula:
-    """These faults give the outputs, in a predicate or everywhere. They do so in `example`.
+    """These faults reproduce the outputs of `example`, and of every case (that satisfies `within`).
 
-    It may speak of one `output` alone, or of `only_failures`: then a pass says nothing against it.
+    `output` limits the claim to one output. With `only_failures`, a passing case does not refute it.
     """
 
     faults: Faults
@@ -90,13 +90,13 @@ class WrongFormula:
     only_failures: bool = False
     against: list[Case] = field(default_factory=list)
 
-    def attacks(self, fresh: NewCases) -> Iterator[Case]:
-        cases = [*fresh.values(self.example), *fresh.near([self.example], [], 12)]
+    def challenges(self, new_cases: NewCases) -> Iterator[Case]:
+        cases = [*new_cases.values(self.example), *new_cases.near([self.example], [], 12)]
         return (case for case in cases if not self.within or self.within.holds(case))
 
-    def stands(self, runner: Runner, cases: Sequence[Case]) -> bool:
-        """Another fault may spoil a case too. So a fault answers for ordinary values, for those that bring
-        it out most, and for every case that is right where it should not be.
+    def holds_on(self, runner: Runner, cases: Sequence[Case]) -> bool:
+        """A second fault may affect some cases. So the formula need only fit ordinary values, the values
+        on which it has the most effect, and every case that passes.
         """
         seen = {
             case: e.about(self.output) if self.output else e for case in cases if (e := runner.evidence(case))
@@ -108,25 +108,25 @@ class WrongFormula:
         ]
         alike = [case for case in seen if case.shape == self.example.shape]
         ordinary = [c for c in alike if c.data in ("plain", "exact") and c.eps == Case.eps]
-        # A formula that fits only lucky shapes, such as those with an axis of 1, misses most others.
+        # Refute a formula that fits only special shapes, such as those with an axis of 1.
         shapes = [c for c, e in seen.items() if c not in alike and e.wrong and c.data in ("plain", "exact")]
         if sum(not fits[case] for case in shapes) > max(len(shapes) / 2, 2):
             self.against += [case for case in shapes if not fits[case]]
-        stands = not self.against
+        holds = not self.against
         for fault in self.faults:
             others = tuple(other for other in self.faults if other is not fault)
             effect = {case: seen[case].effect(fault, others) for case in alike}
             usual = np.median([effect[case] for case in ordinary] or [0])
-            # Where a fault blows the values up, it blows up their roundings too.
+            # A fault that amplifies the values amplifies their rounding errors too, so skip huge effects.
             most = np.inf if self.example.data in data.STRETCHED else 1e4
             tests = [c for c in alike if (effect[c] > 0 if c in ordinary else 10 * usual < effect[c] <= most)]
             missed = [case for case in tests if not fits[case]]
             self.against += missed
             shown = sum(fits[case] for case in alike if effect[case])
-            # Roundings fall either way now and then, but a threshold is where it is.
+            # Rounding may spoil a few fits. A threshold at an extreme magnitude is sharp, so allow fewer.
             lucky = len(tests) / (12 if self.example.data in data.STRETCHED else 6)
-            stands &= len(missed) <= lucky and shown >= max(min(3, len(alike) / 2), 1)
-        return stands
+            holds &= len(missed) <= lucky and shown >= max(min(3, len(alike) / 2), 1)
+        return holds
 
 
 @dataclass
@@ -136,7 +136,7 @@ class Cancellation:
     dtype: DType
     example: Case
 
-    def attacks(self, fresh: NewCases) -> Iterator[Case]:
+    def challenges(self, new_cases: NewCases) -> Iterator[Case]:
         ratio = data.OFFSETS[self.dtype.name] / data.OFFSETS[self.example.dtype]
         for share in (
             0.001,
@@ -150,9 +150,9 @@ class Cancellation:
             1,
             1.5 if self.example.data == "offset" else 1,
         ):
-            yield fresh.reseeded(self.example.but(magnitude=share * ratio * self.example.magnitude))
+            yield new_cases.reseeded(self.example.but(magnitude=share * ratio * self.example.magnitude))
 
-    def stands(self, runner: Runner, cases: Sequence[Case]) -> bool:
+    def holds_on(self, runner: Runner, cases: Sequence[Case]) -> bool:
         seen = [evidence for case in cases if (evidence := runner.evidence(case))]
         return all(cancellation.within(e, self.dtype) for e in seen) and cancellation.shows(seen, self.dtype)
 
@@ -165,9 +165,9 @@ class Pattern:
     examples: Sequence[Case]
     describe: Callable[[Sequence[Case]], tuple[str, bool]]
 
-    def attacks(self, fresh: NewCases) -> list[Case]:
+    def challenges(self, new_cases: NewCases) -> list[Case]:
         numbers = [int(k) for k in re.findall(r"\d+", self.words[0])]
-        return fresh.near(self.examples, numbers, 24) if self.words[1] else []
+        return new_cases.near(self.examples, numbers, 24) if self.words[1] else []
 
-    def stands(self, runner: Runner, cases: Sequence[Case]) -> bool:
+    def holds_on(self, runner: Runner, cases: Sequence[Case]) -> bool:
         return not cases or self.describe(cases) == self.words

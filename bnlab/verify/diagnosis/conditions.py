@@ -178,13 +178,13 @@ def _size_conditions(
         yield f"{name} = {value}{meaning}", lambda c: get(c) == value
     for least in sorted({value, min(map(get, failing))}):
         limit = _roundest(max((v for v in passed if v < least), default=least - 1), least - 1)
-        if limit < 8 and name in ("N*C*H*W", "N*C", "C*H*W"):  # only says that tiny cases are lucky
+        if limit < 8 and name in ("N*C*H*W", "N*C", "C*H*W"):  # tiny cases often pass by chance
             continue
         also = f", that is from {limit + 1} on" if limit > 30 and limit & (limit + 1) == 0 else ""
         yield f"{name} > {limit}{meaning}{also}", lambda c, limit=limit: get(c) > limit
     above = max(map(get, failing)) + 1
     yield f"{name} < {above}{meaning}", lambda c: get(c) < above
-    # The first size to fail is often one past a tile's.
+    # The first size to fail is often a tile's width plus one.
     for k in dict.fromkeys((2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3, max(value - 1, 2))):
         yield f"{name} % {k} != 0{meaning}", lambda c, k=k: get(c) % k != 0
         yield f"{name} % {k} == 0{meaning}", lambda c, k=k: get(c) % k == 0

@@ -61,7 +61,7 @@ class Evidence:
                 tame = 1e6 * _peak(expected).max(initial=0)
                 known = (np.abs(guess[name]) <= tame) & np.isfinite(guess[name].astype(actual.dtype))
                 allowed = np.where(known, self._slack(name, guess[name], loose=True), 1)
-                # A small fault may be a rounding, which falls the other way now and then.
+                # A fault that is a rounding step may round the other way in a few elements.
                 change = _peak(guess[name] - expected)
                 allowed += np.where(change < _peak(expected) / 64, 3 * change, 0)
                 actual, expected = np.where(known, actual, 0), np.where(known, guess[name], 0)
@@ -112,7 +112,7 @@ class Evidence:
                 close = np.abs(actual - guess[name]) <= self._slack(name, guess[name], loose)
                 overflows = ~np.isfinite(guess[name].astype(self.outputs[name].dtype))
                 close = np.where(overflows, ~np.isfinite(actual), close)
-                close |= patterns.is_poison(self.outputs[name])  # never written: another fault's doing
+                close |= patterns.is_poison(self.outputs[name])  # unwritten elements are a separate fault
                 if not (close[difference.mask] if self.only_wrong else close).all():
                     return False
         return True
@@ -142,7 +142,7 @@ class Evidence:
         return np.concatenate(parts)
 
     def _is_far(self, name: str, actual: Array, guess: Array) -> bool:
-        """A quick test, which most wrong guesses fail: no slack reaches that far."""
+        """A cheap early rejection: is the guess further off than any slack could allow?"""
         change = np.abs(guess - self.expected[name]).max(initial=0)
         return bool(
             np.inf

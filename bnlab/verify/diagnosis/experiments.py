@@ -32,7 +32,7 @@ def _reach(runner: Runner, case: Case, base: Evidence) -> str | None:
         other = runner.attempt(case, {**base.inputs, source: changed}).evidence
         return not other or (_rows(base.outputs[name]) != _rows(other.outputs[name]))[:, at].any()
 
-    # If the last output does not feel the first value, each part has sums of its own.
+    # If the last output does not depend on the first value, each chunk uses its own partial sums.
     if felt(case.count - 1) or not felt(1) or not felt(0, 1, at=-1):
         return None
     reach = bisect.bisect_left(range(case.count), True, 1, key=lambda start: not felt(start))
@@ -71,7 +71,7 @@ def _dependence(runner: Runner, case: Case, base: Evidence) -> str | None:
     return None
 
 
-def innocent_values(runner: Runner, case: Case, base: Evidence) -> str | None:
+def masking_parameters(runner: Runner, case: Case, base: Evidence) -> str | None:
     """The parameters whose neutral value hides the error."""
     hiding = []
     for name in _arrays(base):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from bnlab.verify.cases import Case
-from bnlab.verify.diagnosis.claims import Condition, survivor
+from bnlab.verify.diagnosis.claims import Condition, first_unrefuted
 from bnlab.verify.diagnosis.conditions import Predicate, find_predicate
 from bnlab.verify.diagnosis.evidence import Evidence, Faults
 from bnlab.verify.diagnosis.new_cases import NewCases
@@ -13,11 +13,11 @@ from bnlab.verify.suite.runner import SMALL, Runner
 
 
 class Failures:
-    """What is wrong in the `ignored` cases only warns, or has been accounted for."""
+    """The failing cases, less the `ignored` ones, which only warn or are already explained."""
 
     def __init__(self, runner: Runner, entries: Sequence[Entry], failed: Sequence[Case]) -> None:
-        self.runner, self.fresh = runner, NewCases(entries, runner.budget)
-        self.plain, self.ranks, self.budget = entries[0].case, self.fresh.ranks, runner.budget
+        self.runner, self.new_cases = runner, NewCases(entries, runner.budget)
+        self.plain, self.ranks, self.budget = entries[0].case, self.new_cases.ranks, runner.budget
         self.ignored = set(runner.trials) - set(failed)
         probes = (runner.trials[e.case] for e in entries if e.group == "ranks" and e.case in runner.trials)
         self.misread = {len(t.case.shape): k for t in probes for k in ("raises", "shape") if k in t.symptoms}
@@ -26,7 +26,7 @@ class Failures:
         if case not in self.runner.trials and self.runner.exhausted:
             return None
         detail = self.runner.symptoms(case).get(kind)
-        # Where the plain shape gives no result, what another gives by broadcasting is an accident.
+        # If this rank's ordinary shape gives no result, ignore shapes that broadcast by coincidence.
         misread = self.misread.get(len(case.shape), kind)
         if misread != kind and (1 in case.shape or case.shape.count(case.shape[1]) > 1):
             return None
@@ -61,14 +61,14 @@ class Failures:
         return small
 
     def condition(self, small: Case, fails: Callable[[Case], bool], faults: Faults = ()) -> Predicate | None:
-        """A predicate that holds all the failures, or nothing else, after new cases on both sides of it."""
+        """A necessary or sufficient condition for failure, tested on new cases on both sides of it."""
 
         def find() -> Predicate | None:
             return self.predicate(small, fails, faults)
 
         def propose() -> Condition | None:
             predicate = find()
-            # Beside other failures, a second clause may only have cut off the cases that got lucky.
+            # If cases fail outside it too, a second clause may just exclude those that passed by chance.
             if predicate is None or not (predicate.only or (predicate.exact and predicate.clauses == 1)):
                 return None
             alike = (
@@ -82,7 +82,7 @@ class Failures:
                 find,
             )
 
-        claim = survivor(propose, self.runner, self.fresh)
+        claim = first_unrefuted(propose, self.runner, self.new_cases)
         return claim.predicate if claim else None
 
     def predicate(self, small: Case, fails: Callable[[Case], bool], faults: Faults = ()) -> Predicate | None:

@@ -25,7 +25,7 @@ _LAST_AXIS = (
     "scale or bias is broadcast along the last axis of x, not the channels: reshape it to (1, C, 1, 1)"
 )
 _COARSE = 1000.0  # times the tolerance: about a thousandth of the values in float32
-_MOST = 4  # findings of one kind
+_MAX_FINDINGS = 4  # findings of one kind
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Finding:
 
 
 class Diagnosis:
-    """A cause or a condition goes through `claims.survivor`: it is stated only if new cases bear it out."""
+    """A cause or a condition is stated only if new cases confirm it."""
 
     def __init__(self, runner: Runner, entries: Sequence[Entry], failed: Sequence[Case]) -> None:
         self.runner, self.failed, self.found = runner, failed, Failures(runner, entries, failed)
@@ -59,7 +59,7 @@ class Diagnosis:
             findings.append(Finding([_LAST_AXIS], self.plain))
         for kind in _KINDS:
             pending = list(self.failed)
-            for attempt in range(_MOST):
+            for attempt in range(_MAX_FINDINGS):
                 pending = [case for case in pending if self.found.key(kind, case)]
                 if not pending or (
                     kind == "capped" and any(patterns.UNWRITTEN in f.causes[0] for f in findings)
@@ -69,14 +69,14 @@ class Diagnosis:
                     self._wrong(pending) if kind == "wrong" else self._behaviour(kind, pending[0])
                 )
                 if not (finding.known or attempt or self.varies):
-                    finding = self._gross(pending[0]) or finding
-                # Noise has no formula, and what a found cause leaves over is mostly its own rounding.
+                    finding = self._from_large_errors(pending[0]) or finding
+                # Omit an unknown cause if results vary, or after a known one: the rest is mostly rounding.
                 if finding.known or not (self.varies or attempt):
                     findings.append(finding)
                 elif not self.varies and sum(map(self.found.is_plain, pending)) >= 3:
                     findings.append(replace(finding, causes=[f"beyond that, {finding.causes[0]}"]))
                 pending = [case for case in pending[1:] if not covered(case)]
-        # What was never written varies too, which is the lesser news.
+        # Unwritten output also varies between runs, so report it first, as the root cause.
         findings.sort(key=lambda finding: patterns.UNWRITTEN not in finding.causes[0])
         return findings or [Finding([_FLAKY], self.failed[0], known=False)]
 
@@ -111,7 +111,7 @@ class Diagnosis:
             return self._finding([stale], seed, seed), lambda case: True
         small = self.found.shrink(seed, self.found.is_wrong)
         predicate = self.found.condition(small, self.found.is_wrong)
-        # One that is not borne out still helps to keep the cases of two faults apart.
+        # Even an unconfirmed predicate helps to separate the cases of two faults.
         focus = predicate or self.found.predicate(small, self.found.is_wrong)
         cases = [seed, *(c for c in self.found.wrong_cases() if c != seed and (not focus or focus.holds(c)))]
         samples = self.found.samples(cases)
@@ -142,7 +142,7 @@ class Diagnosis:
             within = self.found.condition(small, self.found.is_wrong, match.faults) or predicate
             # Values that overflow look alike, whichever step it is that overflows.
             telling = small.data not in data.STRETCHED and (within or small.data in ("plain", "exact"))
-            if telling and causes.borne_out(self.found, match.faults, samples, within):
+            if telling and causes.confirmed(self.found, match.faults, samples, within):
                 words = ", and ".join(fault.text for fault in match.faults)
                 finding = self._finding(
                     [f"{name} is wrong {within or 'in some cases'}: {words}"], small, seed
@@ -155,7 +155,7 @@ class Diagnosis:
         finding.known = known or bool(predicate and predicate.exact)
         return finding, predicate.holds if predicate and predicate.exact else lambda case: True
 
-    def _gross(self, seed: Case) -> Finding | None:
+    def _from_large_errors(self, seed: Case) -> Finding | None:
         """A small fault can blur a large one. So look again, at only the large errors on ordinary values."""
         sample = self.runner.evidence(seed)
         if not sample or not sample.wrong or sample.wrong[0].ratio < 10 * _COARSE or self.runner.exhausted:
@@ -196,7 +196,7 @@ class Diagnosis:
         self, head: str, seed: Case, samples: dict[Case, Evidence], predicate: Predicate | None
     ) -> tuple[str, bool]:
         base, seen = self.runner.evidence(seed), list(samples.values())
-        if seed.data in data.STRETCHED:  # the last of the suite: nothing milder fails
+        if seed.data in data.STRETCHED:  # these run last, so every milder case passed
             where = "" if predicate else f" for {data.KINDS[seed.data]} ({seed.magnitude:g})"
             return f"{head}{where}, but {hints.UNKNOWN}; {hints.RANGE}", False
         if (
@@ -207,13 +207,13 @@ class Diagnosis:
             or not base.wrong
             or self.varies
         ):
-            return hints.guesswork(head, seen), False
+            return hints.unknown_cause(head, seen), False
         if found := causes.formula_of_one_output(self.found, samples, predicate) or experiments.explain(
             self.runner, seed, base
         ):
             return f"{head}: {found}", True
-        innocent = experiments.innocent_values(self.runner, seed, base)
-        return hints.guesswork(head, seen, innocent, everywhere=not predicate), False
+        masking = experiments.masking_parameters(self.runner, seed, base)
+        return hints.unknown_cause(head, seen, masking, everywhere=not predicate), False
 
     def _formula_finding(
         self, faults: Faults, seed: Case, small: Case, predicate: Predicate | None
@@ -226,13 +226,13 @@ class Diagnosis:
             and len(self.found.wrong_cases()) < len(self.found.passing())
         ):
             texts[-1] += f" (wrong {predicate})"
-        # An error just past the tolerance convinces nobody: show a plain one if there is any.
+        # Prefer an example whose error is far above the tolerance.
         if not self.found.is_plain(small) and (
             plain := next(filter(self.found.is_plain, self.found.wrong_cases()), None)
         ):
             seed, small = plain, shrink(plain, self.found.is_plain, self.plain, self.ranks, self.budget)
         finding = self._finding(texts, small, seed)
-        # With little range to spare, a large fault makes the code's own arithmetic overflow.
+        # At extreme magnitudes, a large fault makes the checked code itself overflow.
         extreme = {c: self.runner.evidence(c) for c in self.found.wrong_cases() if c.data in data.STRETCHED}
         spoilt = {c for c, e in extreme.items() if e and any(e.effect(fault, ()) > 0.25 for fault in faults)}
         self.found.ignored |= spoilt
@@ -240,7 +240,7 @@ class Diagnosis:
         return finding, spoilt.__contains__
 
     def _stale(self, seed: Case) -> str | None:
-        """Two inputs, each right as the first of a new shape and wrong as the second."""
+        """Detects stale state: a shape's first call is right and its second wrong, in either order."""
         if seed.size > 512 or self.runner.exhausted:
             return None
         for channels, order in ((43, (1, 2)), (45, (2, 1))):

@@ -1,4 +1,4 @@
-"""BatchNorm with a tap on every intermediate value, so that any step can be made wrong on purpose.
+"""BatchNorm with a hook on every intermediate value, so that any step can be made wrong on purpose.
 
 Diagnosis looks for the change that reproduces someone's wrong results.
 """
@@ -52,7 +52,7 @@ class Formula:
 
     @cached_property
     def right(self) -> dict[str, Any]:
-        """Every value with no fault, which also serves a step that looks ahead."""
+        """Every intermediate value without faults, for a fault that needs a later step's value."""
         clean = Formula(self.mode, self.inputs, self.convention, ())
         clean.outputs()
         return clean.values
@@ -71,7 +71,7 @@ class Formula:
     def batch_var(self, a: Array) -> Array:
         return self.batch_mean(np.square(a - self.batch_mean(a)))
 
-    def tap(self, name: str, value: Any) -> Any:
+    def hook(self, name: str, value: Any) -> Any:
         for fault in self.faults:
             if change := fault.changes.get(name):
                 value = change(value, self)
@@ -80,9 +80,9 @@ class Formula:
 
     def outputs(self) -> dict[str, Array]:
         for name, value in self.given.items():
-            self.tap(name, value)
-        self.tap("channel", None)
-        self.tap("axes", (0, *range(2, len(self.shape))))
+            self.hook(name, value)
+        self.hook("channel", None)
+        self.hook("axes", (0, *range(2, len(self.shape))))
         run = {"inference": self._normalise, "train": self._train, "running": self._running}
         results = run.get(self.mode, self._backward)()
         each = np.ones((1, self.C, *[1] * (len(self.shape) - 2)))
@@ -92,61 +92,61 @@ class Formula:
         }
 
     def _normalise(self) -> list[Any]:
-        tap, pick = self.tap, self._pick
-        std = tap("std", np.sqrt(tap("var + eps", self["var"] + self["eps"])))
-        inv_std = tap("inv_std", 1 / std)
-        x_hat = tap("x_hat", tap("centred", self["x"] - pick(self["mean"])) * pick(inv_std))
-        return [tap("y", tap("scaled", x_hat * pick(self["scale"])) + pick(self["bias"]))]
+        hook, pick = self.hook, self._pick
+        std = hook("std", np.sqrt(hook("var + eps", self["var"] + self["eps"])))
+        inv_std = hook("inv_std", 1 / std)
+        x_hat = hook("x_hat", hook("centred", self["x"] - pick(self["mean"])) * pick(inv_std))
+        return [hook("y", hook("scaled", x_hat * pick(self["scale"])) + pick(self["bias"]))]
 
     def _train(self) -> list[Any]:
         self._moments()
-        return self._normalise() + [self.tap(f"returned {k}", self[k]) for k in ("mean", "var", "inv_std")]
+        return self._normalise() + [self.hook(f"returned {k}", self[k]) for k in ("mean", "var", "inv_std")]
 
     def _moments(self, bessel: float = 1) -> None:
-        tap, x = self.tap, self["x"]
-        count = tap("count", np.float64(math.prod(self.shape[axis] for axis in self["axes"])))
-        mean = tap("mean", self._sum(x, "mean") / tap("mean count", count))
-        squares = tap("squares", np.square(x - tap("var centre", mean)))
-        tap("var", self._sum(squares, "var") / tap("var count", count / bessel))
-        for name in ("mean", "var"):  # a slip here comes too late to move the variance's centre
-            self.values[name] = tap(f"final {name}", self[name])
+        hook, x = self.hook, self["x"]
+        count = hook("count", np.float64(math.prod(self.shape[axis] for axis in self["axes"])))
+        mean = hook("mean", self._sum(x, "mean") / hook("mean count", count))
+        squares = hook("squares", np.square(x - hook("var centre", mean)))
+        hook("var", self._sum(squares, "var") / hook("var count", count / bessel))
+        for name in ("mean", "var"):  # a fault here leaves the variance's own mean intact
+            self.values[name] = hook(f"final {name}", self[name])
 
     def _running(self) -> list[Any]:
-        tap = self.tap
+        hook = self.hook
         old, unbiased = CONVENTIONS[self.convention]
-        weight = tap("weight", 1 - self["momentum"] if old else self["momentum"])
+        weight = hook("weight", 1 - self["momentum"] if old else self["momentum"])
         self._moments(self.n / max(self.n - 1, 1) if unbiased else 1)
         results = []
         for name in ("mean", "var"):
-            share = tap(f"{name} weight", weight)
-            kept = tap(f"{name} kept", 1 - share) * self[f"running_{name}"]
-            results.append(tap(f"new_{name}", kept + share * self[name]))
+            share = hook(f"{name} weight", weight)
+            kept = hook(f"{name} kept", 1 - share) * self[f"running_{name}"]
+            results.append(hook(f"new_{name}", kept + share * self[name]))
         return results
 
     def _backward(self) -> list[Any]:
-        tap, pick, dy = self.tap, self._pick, self["dy"]
-        x_hat = tap("x_hat", tap("centred", self["x"] - pick(self["mean"])) * pick(self["inv_std"]))
+        hook, pick, dy = self.hook, self._pick, self["dy"]
+        x_hat = hook("x_hat", hook("centred", self["x"] - pick(self["mean"])) * pick(self["inv_std"]))
         dbias, dscale = (
-            tap("sum(dy)", self._sum(dy, "mean")),
-            tap("sum(dy * x_hat)", self._sum(dy * x_hat, "var")),
+            hook("sum(dy)", self._sum(dy, "mean")),
+            hook("sum(dy * x_hat)", self._sum(dy * x_hat, "var")),
         )
-        inside = tap("direct term", dy)
-        if tap("training", self.mode == "backward"):
-            count = tap("count", np.float64(math.prod(self.shape[axis] for axis in self["axes"])))
-            inside = inside - tap("mean term", pick(dbias) / count)
-            inside = inside - tap("variance term", x_hat * pick(dscale) / count)
-        dx = tap("dx", inside * pick(tap("factor", self["scale"] * self["inv_std"])))
+        inside = hook("direct term", dy)
+        if hook("training", self.mode == "backward"):
+            count = hook("count", np.float64(math.prod(self.shape[axis] for axis in self["axes"])))
+            inside = inside - hook("mean term", pick(dbias) / count)
+            inside = inside - hook("variance term", x_hat * pick(dscale) / count)
+        dx = hook("dx", inside * pick(hook("factor", self["scale"] * self["inv_std"])))
         rest = tuple(axis for axis in range(len(self.shape)) if axis != 1)
         return [
             dx,
             *(
-                tap(k, np.sum(v * np.ones_like(self["mean"]), rest, keepdims=True))
+                hook(k, np.sum(v * np.ones_like(self["mean"]), rest, keepdims=True))
                 for k, v in (("dscale", dscale), ("dbias", dbias))
             ),
         ]
 
     def _sum(self, a: Array, which: str) -> Array:
-        weights = self.tap(f"{which} weights", self.tap("weights", None))
+        weights = self.hook(f"{which} weights", self.hook("weights", None))
         return self._whole(a if weights is None else a * weights).sum(self["axes"], keepdims=True)
 
     def _whole(self, a: Any) -> Array:

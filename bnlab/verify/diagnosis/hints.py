@@ -95,7 +95,7 @@ def precision(samples: Sequence[Evidence], name: str) -> str | None:
 
 
 def linearity(sample: Evidence) -> str | None:
-    """A forward pass is a straight line in each channel. Is it still, and which part of it is off?"""
+    """y is affine in x within a channel. Is it still, and is the slope or the intercept wrong?"""
     if "y" not in sample.outputs or not np.isfinite(sample.outputs["y"].astype(np.float64)).all():
         return None
     arrays = (sample.inputs["x"], sample.outputs["y"], sample.expected["y"], sample.allowed["y"])
@@ -145,11 +145,11 @@ def describe(
     return head, bool(how and (when or how == patterns.UNWRITTEN))
 
 
-def guesswork(head: str, samples: Sequence[Evidence], *more: str | None, everywhere: bool = True) -> str:
+def unknown_cause(head: str, samples: Sequence[Evidence], *more: str | None, everywhere: bool = True) -> str:
     """Admits that the cause is not known, and gives what hints there are."""
     first = samples[0]
     name = first.wrong[0].name
-    # Low precision would not spare some cases altogether.
+    # Low precision would affect every case.
     inexact = precision([s for s in samples if wrong_in(s, name)], name) if everywhere else None
     hints = [*more, linearity(first) if any(more) or not inexact else inexact, verdicts(first)]
     return "; ".join([f"{head}, but {UNKNOWN}", *filter(None, hints)])

@@ -15,7 +15,7 @@ _OPTIONS = ("dtype", "layout", "dy_layout", "absent", "opset")
 
 
 class NewCases:
-    """They keep to the suite's ranks, options and kinds of data, and to sizes that right code must take."""
+    """Makes cases within the suite's ranks, options and kinds of data, at sizes that right code accepts."""
 
     def __init__(self, entries: Sequence[Entry], budget: int) -> None:
         self.plain, self.budget = entries[0].case, budget
@@ -48,7 +48,7 @@ class NewCases:
         return [self.reseeded(case.but(magnitude=float(f"1e{k:.0f}"))) for k in np.unique(powers)]
 
     def edges(self, case: Case, numbers: Sequence[int]) -> list[Case]:
-        """Each axis at the length that brings it, or a product of axes, to each number and just past it."""
+        """Boundary shapes: an axis, or a product of axes, equals each number or just exceeds it."""
         found = []
         for number in numbers:
             for axis, size in enumerate(case.shape):

@@ -13,9 +13,9 @@ from bnlab.verify.diagnosis.evidence import Evidence, Faults
 from bnlab.verify.diagnosis.faults import brackets, loops, named, slips
 from bnlab.verify.diagnosis.formula import Fault, Formula, evaluate
 
-_MOST = 4  # faults in one formula
-_BEAM = (2, 1, 0)  # after one fault, two and three: how many known ones go on, and as many others
-_WORK = 1.2e7  # elements evaluated for one seed, which bounds the time taken on large arrays
+_MAX_FAULTS = 4  # faults in one formula
+_BEAM = (2, 1, 0)  # beam width at each depth, for known faults and again for the rest
+_MAX_ELEMENTS = 1.2e7  # elements evaluated for one seed, which bounds the time taken on large arrays
 _PAIRS_UP_TO = 2048  # elements
 
 
@@ -55,13 +55,13 @@ def search(
         if deep and pairs and seeds[-1].size <= _PAIRS_UP_TO and len(passes) < len(failures):
             yield seeds[-1], _pairs(seeds[-1])
             if best is None and (clear := _clearest(failures)):
-                yield clear, _pursuit(clear)
+                yield clear, _beam_search(clear)
             yield from extended()
 
     def extended() -> Iterator[tuple[Evidence, Iterator[Faults]]]:
         """One fault may hide behind another that explains most cases."""
         before = None
-        while deep and best and best is not before and len(best.faults) < _MOST:
+        while deep and best and best is not before and len(best.faults) < _MAX_FAULTS:
             before = best
             if left := [f for f in failures if not f.explained_by(best.faults)]:
                 seed = _clearest(left, best.faults) or left[0]
@@ -81,7 +81,7 @@ def search(
 
 
 def _explaining(seed: Evidence, candidates: Iterator[Faults]) -> Iterator[Faults]:
-    tried = itertools.islice(candidates, max(24, int(_WORK / max(seed.size, 1))))
+    tried = itertools.islice(candidates, max(24, int(_MAX_ELEMENTS / max(seed.size, 1))))
     return itertools.islice(filter(seed.explained_by, tried), 300)
 
 
@@ -183,8 +183,8 @@ def _pairs(seed: Evidence) -> Iterator[Faults]:
         yield from _fitted(seed, slips.fitted_faults(seed.mode)[: slips.LIKELY], (fault,))
 
 
-def _pursuit(seed: Evidence) -> Iterator[Faults]:
-    """Greedy, with a beam: the faults that come closest are each joined by every other, and so on."""
+def _beam_search(seed: Evidence) -> Iterator[Faults]:
+    """Beam search over sets of faults: each round extends the closest sets by one more fault."""
     beam: list[Faults] = [()]
     known, at_first = set(named(seed.mode)), _misfit(seed, ())
     for width in _BEAM:
@@ -193,7 +193,7 @@ def _pursuit(seed: Evidence) -> Iterator[Faults]:
             start = _misfit(seed, beside)
             for faults in _singles(seed, True, None, beside):
                 if (misfit := _misfit(seed, faults)) < start - 0.15:
-                    closest.setdefault(round(misfit, 3), faults)  # of those that are the same, the likeliest
+                    closest.setdefault(round(misfit, 3), faults)  # ties keep the likeliest
                     yield faults
         # A fitted constant comes close to anything, and must not crowd the known faults out.
         ranked = [closest[m] for m in sorted(closest) if len(closest[m]) == 1 or m < 0.7 * at_first]
@@ -205,7 +205,7 @@ def _pursuit(seed: Evidence) -> Iterator[Faults]:
 
 
 def _misfit(seed: Evidence, faults: Faults) -> float:
-    """On a log scale, and with each channel's level apart from its shape: to get one part right counts."""
+    """Mean log error. A channel's offset and its residual count apart, so a partial fix scores better."""
     guess = seed.predict((*seed.assumed, *faults))
     if guess is None or any(guess[name].shape != a.shape for name, a in seed.outputs.items()):
         return np.inf
@@ -222,7 +222,7 @@ def _misfit(seed: Evidence, faults: Faults) -> float:
 
 
 def _clearest(failures: Sequence[Evidence], beside: Faults = ()) -> Evidence | None:
-    """The first small one with several channels, where what is left to explain is plain and finite."""
+    """The first small case with several channels whose unexplained error is large and finite."""
     for failure in failures:
         if failure.inputs["x"].shape[1] >= 4 and 20 <= failure.size <= _PAIRS_UP_TO:
             residual = failure.residual(beside)
@@ -237,7 +237,7 @@ def _changes(seed: Evidence, faults: Faults) -> bool:
 
 
 def _fitted(seed: Evidence, fitted_faults: Sequence[slips.FittedFault], beside: Faults) -> Iterator[Faults]:
-    """Each family at its best constant, written with as few digits as will do."""
+    """Each fault at its best constant, written with as few digits as will do."""
     for fittable in fitted_faults:
         if (constant := _fit(seed, fittable, beside)) is not None:
             for value in dict.fromkeys(float(f"{constant:.{digits}g}") for digits in (1, 2, 3, 4, 7)):

@@ -51,7 +51,7 @@ class Activations:
         self._live = dict(feeds)
 
     def outputs(self) -> list[Any]:
-        """The values named as outputs, once every target has had its turn."""
+        """The values named as outputs, once every target node has been run or skipped."""
         if rest := self._ancestors(self._producers(self._outputs)):
             self._run(rest)
         return [self._fetch(value) for value in self._outputs]
@@ -107,7 +107,7 @@ class Activations:
         try:
             array = self._constants.get(value)
         except ModelError:
-            return None  # onnxruntime gets its turn
+            return None  # onnxruntime will run it instead
         return None if array is None or array.dtype.kind == "S" else ir.Tensor(array)
 
     def _fetch(self, value: ir.Value | None) -> Any:

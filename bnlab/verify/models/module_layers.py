@@ -1,4 +1,4 @@
-"""Where an ONNX model parts from the PyTorch module that it came from, and why."""
+"""Where an ONNX model first differs from the PyTorch module that it came from, and why."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -17,7 +17,7 @@ from bnlab.verify.models.report import Finding, Layer
 from bnlab.verify.models.static_checks import FLOAT16_MAX, KEEP_WIDE, parameter_findings
 from bnlab.verify.tolerance import for_models
 
-_WILD = 20  # standard deviations: no channel of fitting data is this far out on average
+_OUTLIER = 20  # standard deviations: with matching statistics, no channel is this far out
 
 
 @dataclass(frozen=True)
@@ -155,13 +155,13 @@ def _range_findings(layer: Layer, x: Array, exact: Array, rounded: Array) -> Ite
 
 
 def _fit_findings(layer: Layer, eps: float, count: int) -> Iterator[Finding]:
-    """One sample may sit far from the mean in a few channels, so most must be off, or one wildly."""
+    """One sample may sit far from the mean in a few channels, so most must be off, or one very far."""
     values = layer.values
     shift = np.abs(values["batch_mean"] - values["mean"]) / np.sqrt(values["var"] + eps)
     spread = np.sqrt((values["batch_var"] + eps) / (values["var"] + eps))
     off = (shift > 2 + 3 / count**0.5) | (spread > 3) | ((spread < 0.1) & (count >= 16))
-    wild = np.hypot(shift, spread) > _WILD
-    if (misfit := off if 2 * off.sum() >= off.size else wild).any():
+    outliers = np.hypot(shift, spread) > _OUTLIER
+    if (misfit := off if 2 * off.sum() >= off.size else outliers).any():
         yield layer.finding(
             "note",
             "statistics_mismatch",
@@ -174,6 +174,6 @@ def _fit_findings(layer: Layer, eps: float, count: int) -> Iterator[Finding]:
 
 
 def _largest(array: Array, where: Array) -> Array:
-    """Each channel's largest magnitude. NaN wins."""
+    """Each channel's largest magnitude. NaN propagates."""
     size = np.abs(array) if where.all() else np.where(where, np.abs(array), 0)
     return np.asarray(size.max(axis=0).max(axis=1), np.float64)

@@ -14,7 +14,7 @@ from bnlab.verify.suite import conventions, scoring
 from bnlab.verify.suite.calling import Caller
 from bnlab.verify.suite.entries import RANKS, SMALLEST_BUDGET, Entry, suite
 from bnlab.verify.suite.modes import CONVENTIONS, MODES, one_of
-from bnlab.verify.suite.ranks import served
+from bnlab.verify.suite.ranks import supported_ranks
 from bnlab.verify.suite.report import CheckReport, Group
 from bnlab.verify.suite.runner import Runner
 
@@ -60,7 +60,7 @@ def check(
     if convention is not None:
         convention = one_of(str(convention).lower(), CONVENTIONS, "convention")
     target = adapt(fn, mode, arrays=arrays, launch=launch, backend=backend, opset=opset)
-    if cases is not None:  # a launch that is wrong whatever the values takes no run to shrink
+    if cases is not None:  # a case with an illegal launch is never run, so it needs no budget
         budget = max([SMALLEST_BUDGET, *(case.size for case in cases if not target.launch_symptoms(case))])
     elif budget is None:
         budget = target.budget
@@ -81,7 +81,7 @@ def check(
         entries = _without(target.adjust(entries), [skip] if isinstance(skip, str) else skip or ())
         if strict:
             return [replace(entry, required=True) for entry in entries]
-        # PyTorch's native backward kills the process on an empty batch, and a check must not cost a notebook.
+        # PyTorch's native backward kills the process on an empty batch, so only strict runs one.
         return [entry for entry in entries if entry.case.size or "dy" not in MODES[mode].inputs]
 
     entries = plan((target.ranks or RANKS) if ranks is None else ranks)
@@ -91,7 +91,7 @@ def check(
     with closing(target):
         runner = Runner(Caller(target, mode), budget, repeat=deterministic and target.repeat)
         if ranks is None and cases is None and target.ranks is None and not strict:
-            taken, notes = served(runner, entries[0].case)
+            taken, notes = supported_ranks(runner, entries[0].case)
             report.notes += [note for note in notes if taken or "not judged" not in note]
             # If it takes no rank, more cases would only add what it does by accident.
             entries = plan(taken) if taken else [entry for entry in entries if entry.group == "ranks"]

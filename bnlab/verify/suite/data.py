@@ -46,7 +46,7 @@ _UNEQUAL = (1e6, 1.0, 1e-2)
 
 
 def extent(of: str, kind: str, magnitude: float) -> tuple[float, float]:
-    """The least and the greatest magnitude that data of a kind gives to what the kind `of` stretches."""
+    """The range of magnitudes, in data of this kind, of the quantity that the kind `of` scales."""
     if kind == of:
         return magnitude, magnitude
     if of == "scaled x":

@@ -1,4 +1,4 @@
-"""The conformance suite: conventions on short sums, then sizes round every boundary of the hardware."""
+"""The conformance suite: conventions on short sums, then sizes around every boundary of the hardware."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ BUDGET = 1 << 21
 SMALLEST_BUDGET = 128
 HUGE = (2, 1, (1 << 30) + 1)
 
-# Round vectors, warps and blocks, then round the limits of grids, 16-bit counters and cuDNN.
+# Sizes near vectors, warps and blocks, then near the limits of grids, 16-bit counters and cuDNN.
 _EDGES = sorted({1, 6, 12, 2049, 4097} | {2**k + d for k in range(1, 11) for d in (-1, 0, 1)})
 _BATCHES = (16385, 32769, 65537, 131071, 880802)
 _SHAPES = (

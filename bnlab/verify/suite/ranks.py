@@ -22,14 +22,14 @@ _PROBES = {
     5: ((2, 5, 3, 2, 2), (2, 8, 2, 2, 2), (1, 3, 2, 4, 4)),
     6: ((2, 3, 2, 2, 2, 2),),
 }
-# A crash, a division by zero or a misspelt name is no way to turn a rank down.
+# A crash, a division by zero or a misspelt name is a fault, not an unsupported rank.
 _FAULTS = ("KernelError", "ZeroDivisionError", "OverflowError", "NameError", "SystemExit")
 
 
-def served(runner: Runner, plain: Case) -> tuple[tuple[int, ...], list[str]]:
+def supported_ranks(runner: Runner, plain: Case) -> tuple[tuple[int, ...], list[str]]:
     """The ranks that the function takes, which may be none, and notes on the others."""
     refusals = {rank: how for rank in RANKS if (how := _refusal(runner, plain, rank))}
-    # Code that counts on exactly four axes may take every other count too. Code for rank 5 would not take 6.
+    # NCHW-only code may run at other ranks without an error. If rank 6 is wrong too, it is such code.
     others = [rank for rank in (3, 5, 6) if rank == 6 or rank not in refusals]
     if 2 in refusals and 4 not in refusals and all(_is_wrong(runner, plain, rank) for rank in {*others, 5}):
         refusals |= dict.fromkeys(others[:-1], "it gives wrong values with no error")
@@ -44,7 +44,7 @@ def served(runner: Runner, plain: Case) -> tuple[tuple[int, ...], list[str]]:
 
 
 def misplaces_parameters(runner: Runner, plain: Case) -> bool:
-    """Code for (N, C) knows nothing of planes. This does, and only lays scale or bias on the last axis."""
+    """Does it handle rank 4, except that it broadcasts scale or bias along the last axis?"""
     if "raises" not in _try(runner, plain.but(shape=_PROBES[4][0])).symptoms:
         return False
     for shape in ((2, 3, 4, 3), (3, 4, 2, 4)):
@@ -69,17 +69,17 @@ def describe(ranks: Collection[int]) -> str:
 
 
 def _refusal(runner: Runner, plain: Case, rank: int) -> str | None:
-    """How the function turns down every probe of a rank, if it does."""
+    """How the function rejects a rank, or None if it accepts any probe of that rank."""
     ways = []
     for trial in _probes(runner, plain, rank):
-        if (how := _turned_down(trial)) is None:
+        if (how := _rejection(trial)) is None:
             return None
         ways.append(how)
-    # To be right where all axes are equal takes more than luck.
+    # A right result on a shape with equal axes shows that it is meant to take this rank.
     return ways[0] if _try(runner, plain.but(shape=(2 if rank > 4 else 3,) * rank)).symptoms else None
 
 
-def _turned_down(trial: Trial) -> str | None:
+def _rejection(trial: Trial) -> str | None:
     if error := trial.symptoms.get("raises"):
         return None if error.startswith(_FAULTS) else f"it raises {error.splitlines()[0][:120].strip()}"
     if "returns" in trial.symptoms:

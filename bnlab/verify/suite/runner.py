@@ -1,4 +1,4 @@
-"""Runs cases on a subject and remembers the symptoms, for the suite and for the experiments after it."""
+"""Runs cases on the code under test and caches their symptoms, for the suite and for diagnosis."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -97,7 +97,7 @@ class Runner:
         evidence = Evidence(
             case.mode, inputs, call.outputs, case.convention, self.assumed, coarseness=self.coarseness
         )
-        if not case.size and case.mode == "train":  # the statistics of nothing are anyone's choice
+        if not case.size and case.mode == "train":  # an empty batch's statistics are undefined
             evidence.outputs = {"y": call.outputs["y"]}
         if misshapen := [d for d in evidence.wrong if d.shape != d.expected_shape]:
             d = misshapen[0]

@@ -72,7 +72,9 @@ def record(report: CheckReport, entry: Entry, trial: Trial) -> None:
 def conclude(report: CheckReport, entries: list[Entry], budget: int, trials: Collection[Trial]) -> None:
     probes = [entry.case for entry in entries if entry.group == "ranks"]
     if not report.ok:
-        report.notes = [note for note in report.notes if note != DRIFT]  # it may be the fault, seen faintly
+        report.notes = [
+            note for note in report.notes if note != DRIFT
+        ]  # it may be a weak symptom of the same fault
         good = sorted({len(t.case.shape) for t in trials if t.case in probes and not t.symptoms})
         if good and report.groups[0].failed and len(good) < len(report.ranks):
             report.note(

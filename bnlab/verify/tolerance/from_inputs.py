@@ -21,7 +21,7 @@ def roundoff(dtype: Any) -> float:
 def growth(count: int, drift: bool = False) -> float:
     """The error of a sum in any order, in roundoffs of the sum of magnitudes.
 
-    Roundings mostly cancel. With `drift` they all fall one way, as when a few values recur.
+    Rounding errors mostly cancel. With `drift` they all have one sign, as when a few values recur.
     """
     return 4 + max(2 * count**0.5, drift * count / 2)
 
@@ -138,7 +138,7 @@ class _Model:
 
     def _moment_errors(self, mean: Array, var: Array) -> tuple[Array, Array]:
         size = self._mean(np.abs(self.x))
-        # Far from zero, the bound for a long sum would excuse any result, so length buys only so much.
+        # Far from zero, the bound for a long sum would excuse any result, so it is capped.
         d_mean = np.minimum(self.sum_error * size, growth(LONG) * self.u * size + np.sqrt(var) / 64)
         d_var = self.sum_error * var + 2 * np.sqrt(var) * d_mean + d_mean**2
         rounding = STORES * self.narrow

@@ -11,7 +11,7 @@ import numpy as np
 from bnlab.verify.diagnosis.faults.slips import words
 from bnlab.verify.diagnosis.formula import Fault, Formula
 
-# tap: right spellings of its value
+# hook: right spellings of its value
 _FORWARD = {
     "std": ["(var + eps) ** 0.5", "(var + eps) ** (1 / 2)"],
     "inv_std": [
@@ -89,7 +89,7 @@ _ROOTS: dict[str, Callable[[Any], Any]] = {"sqrt": np.sqrt, "rsqrt": lambda v: 1
 
 @cache
 def misplaced(mode: str, dropped: bool | None = None) -> tuple[Fault, ...]:
-    """Those that lack a pair of brackets, or the others, or all. Of equals, the commonest spelling's."""
+    """Regroupings that drop brackets, or the rest, or all. Duplicates keep the commonest spelling."""
     if dropped is None:
         return misplaced(mode, True) + misplaced(mode, False)
     return tuple(fault for fault, lacks in _all(mode) if lacks == dropped)
@@ -98,28 +98,28 @@ def misplaced(mode: str, dropped: bool | None = None) -> tuple[Fault, ...]:
 @cache
 def _all(mode: str) -> list[tuple[Fault, bool]]:
     found = []
-    for taps, spellings in _SPELLINGS[mode].items():
+    for hooks, spellings in _SPELLINGS[mode].items():
         rights = [ast.parse(spelling, mode="eval").body for spelling in spellings]
         seen = {_fingerprint(right) for right in rights}
         wrongs = [(wrong, right) for right in rights for wrong in _likeliest_first(right)]
         for wrong, right in sorted(wrongs, key=lambda pair: _brackets(pair[0]) >= _brackets(pair[1])):
             if (mark := _fingerprint(wrong)) not in seen:
                 seen.add(mark)
-                step = _STEPS.get(taps) or words(taps)
+                step = _STEPS.get(hooks) or words(hooks)
                 text = f"brackets are misplaced: {step} is {ast.unparse(wrong)}, not {ast.unparse(right)}"
-                changes = {tap: _change(wrong, tap) for tap in taps.split(", ")}
+                changes = {hook: _change(wrong, hook) for hook in hooks.split(", ")}
                 found.append((Fault(text, changes), _brackets(wrong) < _brackets(right)))
     return found
 
 
-def _change(tree: ast.expr, tap: str) -> Callable[[Any, Formula], Any]:
-    statistic = tap.removeprefix("new_")
+def _change(tree: ast.expr, hook: str) -> Callable[[Any, Formula], Any]:
+    statistic = hook.removeprefix("new_")
     names = _NAMES | {"old": lambda f: f[f"running_{statistic}"], "batch": lambda f: f[statistic]}
 
     def change(right: Any, f: Formula) -> Any:
         def get(name: str) -> Any:
             if name == "sum":
-                return right * f.values.get(f"{tap} count", f.n)
+                return right * f.values.get(f"{hook} count", f.n)
             return names[name](f) if name in names else f[name]
 
         return _value(tree, get)

@@ -1,4 +1,4 @@
-"""What the lists of faults are made with."""
+"""Helpers that build the lists of faults."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from bnlab.dtypes import FLOAT32, FLOAT64, DType
 from bnlab.verify.diagnosis.formula import Change, Fault, Formula
 
 
-def fault(text: str, taps: str, change: Change) -> Fault:
-    """The same change at each of the comma-separated taps."""
-    return Fault(text, dict.fromkeys(taps.split(", "), change))
+def fault(text: str, hooks: str, change: Change) -> Fault:
+    """The same change at each of the comma-separated hooks."""
+    return Fault(text, dict.fromkeys(hooks.split(", "), change))
 
 
 def rounded(dtype: DType) -> Change:
-    """To round to float32 is a fault only for a float64 x."""
+    """A rounding step. Rounding to float32 is a fault only if x is float64."""
 
     def change(v: Any, f: Formula) -> Any:
         harmless = dtype == FLOAT32 and f.inputs["x"].dtype != FLOAT64

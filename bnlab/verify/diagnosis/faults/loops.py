@@ -115,9 +115,9 @@ def _unequal_chunks(k: int) -> Iterator[Fault]:
         "mean weights": "in the mean, ",
         "var weights": "in the sums of squares or products, ",
     }
-    for (unit, weights), (tap, where) in itertools.product(units.items(), sums.items()):
+    for (unit, weights), (hook, where) in itertools.product(units.items(), sums.items()):
         text = f"{where}chunks of {k} {unit} are averaged with equal weight, though the last is shorter"
-        yield fault(text, tap, weights)
+        yield fault(text, hook, weights)
     for unit, size in (("values", lambda f: k), ("samples", lambda f: k * f.inner)):
         yield Fault(
             f"the means and variances of chunks of {k} {unit} are simply averaged: that loses the spread "
@@ -127,7 +127,7 @@ def _unequal_chunks(k: int) -> Iterator[Fault]:
 
 
 def _uncombined_sums(widths: tuple[int, ...]) -> Iterator[Fault]:
-    """Each part of the work goes on with its own share of the sums, and the first part's is returned."""
+    """Partial sums are never combined: each chunk uses its own, and the first chunk's are returned."""
 
     def share(a: Any, f: Formula, block: int, width: int) -> Any:
         group = f.flat() // f.inner % f.C * block + f.position() % block // width
@@ -153,7 +153,7 @@ def _uncombined_sums(widths: tuple[int, ...]) -> Iterator[Fault]:
 
 @cache
 def cut_short(mode: str) -> tuple[Fault, ...]:
-    """Those that a fixed limit causes."""
+    """Faults of a loop or a grid that stops at a fixed limit."""
     return tuple(fault for fault in sized(mode) if " cover only the first " in fault.text)
 
 
