@@ -13,7 +13,7 @@ from bnlab.errors import BackendError, InputError
 from bnlab.kernel import child
 from bnlab.kernel.accesses import Accesses
 from bnlab.kernel.arguments import Binding
-from bnlab.kernel.job import Job, Outcome
+from bnlab.kernel.job import Job, Outcome, State
 from bnlab.runtime import backends
 from bnlab.runtime.emulator.limits import check_launch
 from bnlab.runtime.emulator.signature import Parameter, plain
@@ -56,6 +56,7 @@ class Kernel(Displayable):
             has = f"It has: {', '.join(found)}." if found else "Declare one: `__global__ void name(...)`."
             raise InputError(f"The source has no __global__ function named {name!r}. {has}")
         self._parameters: dict[str, tuple[Parameter, ...]] = {}
+        self._states: dict[str, State | None] = {}  # by back end
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -127,11 +128,19 @@ class Kernel(Displayable):
         binding = Binding(self.name, self.compile(backend), args)
         data = binding.memories, binding.arguments
         job = Job(str(self.source), self.name, grid, block, int(shared), float(timeout), *data, record, timed)
+        job.state = self._states.get(backend)
         outcome: Outcome = child.ask(backend, "launch", job)
         sys.stdout.write(outcome.printed)
         if outcome.error:
             raise outcome.error
         binding.write_back(outcome.changed)
+        self._states[backend] = outcome.state
+        if job.state and not (outcome.state and outcome.state.home == job.state.home):
+            cause = (
+                "the process that runs kernels was renewed" if backend == "cuda" else "the compiler changed"
+            )
+            message = f"The __device__ variables of {self.name} went back to their initial values: {cause}."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         if outcome.findings.warning:
             warnings.warn(outcome.findings.warning, RuntimeWarning, stacklevel=3)
         return job, outcome

@@ -7,6 +7,7 @@ import numpy as np
 from bnlab.errors import KernelError
 from bnlab.runtime.emulator.checked import Findings
 from bnlab.runtime.emulator.limits import Dim3
+from bnlab.runtime.emulator.variables import Variables
 
 
 @dataclass
@@ -25,6 +26,14 @@ class Pointer:
     dtype: np.dtype
 
 
+@dataclass(frozen=True)
+class State:
+    """What a launch left in a kernel's __device__ variables."""
+
+    home: str  # where that is valid: one build of the text on the emulator, and one process on a GPU
+    variables: Variables | None = None  # a GPU's stay on the GPU
+
+
 @dataclass
 class Job:
     source: str
@@ -37,6 +46,7 @@ class Job:
     arguments: list[Pointer | bytes | None]
     record: bool = False
     timed: bool = False
+    state: State | None = None
 
     def changes(self, after: list[bytes]) -> dict[int, bytes]:
         return {i: data for i, data in enumerate(after) if data != self.memories[i].data}
@@ -51,3 +61,4 @@ class Outcome:
     error: KernelError | None = None
     nvrtc: bool = True  # NVIDIA's compiler has accepted the text
     spoilt: bool = False  # the child can't be trusted with another launch
+    state: State | None = None  # None if the kernel has no variables to keep

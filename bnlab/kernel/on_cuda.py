@@ -14,12 +14,12 @@ import numpy as np
 
 from bnlab.errors import CompileError, KernelError
 from bnlab.kernel import portable
-from bnlab.kernel.job import Job, Outcome
+from bnlab.kernel.job import Job, Outcome, State
 from bnlab.optional import require
 from bnlab.runtime.cuda import devices, nvrtc
 from bnlab.runtime.emulator import signature
 from bnlab.runtime.emulator.build import explain, native
-from bnlab.runtime.emulator.source import FILE, kernels
+from bnlab.runtime.emulator.source import FILE, code_of, kernels, without_attributes
 
 _REPORT = "namespace bnlab { template <class Codes> __global__ void report() {} }"
 _HINT = (
@@ -93,7 +93,7 @@ def launch(job: Job) -> Outcome:
         cupy.cuda.Device().synchronize()
         return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3 / times
 
-    outcome = Outcome()
+    outcome = Outcome(state=State(str(os.getpid())) if _has_variables(job.source) else None)
     try:
         outcome.printed = _printed_by(lambda: run(1))
         after = [copy.get()[m.skew : -1].tobytes() for copy, m in zip(copies, job.memories, strict=True)]
@@ -126,3 +126,11 @@ def _printed_by(run: Callable[[], object]) -> str:
             os.dup2(2, 1)
         file.seek(0)
         return file.read(2**20).decode(errors="replace")
+
+
+def _has_variables(source: str) -> bool:
+    """Whether it declares a __device__ variable that a launch can write."""
+    heads = re.findall(r"([^(){};=]*\b__device__\b[^(;{=]*)[;{=]", without_attributes(code_of(source)))
+    return any(
+        not re.search(r"\b(?:operator|__constant__|__shared__)\b|\bconst\w*\b[^*]*$", h) for h in heads
+    )

@@ -7,9 +7,10 @@ import numpy as np
 
 from bnlab.errors import BackendError, CompileError, KernelError
 from bnlab.kernel import on_cuda, portable
-from bnlab.kernel.job import Job, Outcome, Pointer
+from bnlab.kernel.job import Job, Outcome, Pointer, State
 from bnlab.runtime.cache import cached
 from bnlab.runtime.cuda import nvrtc
+from bnlab.runtime.emulator import variables
 from bnlab.runtime.emulator.build import build
 from bnlab.runtime.emulator.checked import CheckedModule
 from bnlab.runtime.emulator.faults import Crash
@@ -65,8 +66,19 @@ def launch(job: Job) -> Outcome:
         copies[a.memory][a.offset : a.offset + a.bytes].view(a.dtype) if isinstance(a, Pointer) else a
         for a in job.arguments
     ]
+    # The Kernel keeps the variables, so that they outlive this process. The library stays as it was loaded.
+    home = module.path.name
+    before = job.state.variables if job.state and job.state.home == home else None
+    initial = variables.swap_in(module, before) if before else None
     try:
         findings = module.launch(job.name, job.grid, job.block, args, job.shared)
+        after = variables.take(module, before)
     except KernelError as error:
         return Outcome(printed=module.printed, error=error, spoilt=isinstance(error, Crash))
-    return Outcome(job.changes([copy.tobytes() for copy in copies]), findings, module.printed, nvrtc=judged)
+    finally:
+        if initial:
+            variables.swap_in(module, initial)
+    changed = job.changes([copy.tobytes() for copy in copies])
+    return Outcome(
+        changed, findings, module.printed, nvrtc=judged, state=State(home, after) if after else None
+    )

@@ -127,6 +127,51 @@ def test_halves_convert_and_round_as_numpy_does(dtype, name, cuda_backend, rng):
     assert (pairs.astype("f") == [10, -1]).all()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "h", "name"),
+    [(np.float16, "__half", "half"), (ml_dtypes.bfloat16, "__nv_bfloat16", "bfloat16")],
+)
+def test_intrinsics_on_pairs_of_halves(dtype, h, name, cuda_backend, rng):
+    a, b = rng.choice([-2.5, -0.75, 0, 0.25, 0.5, 1.5, np.nan], (2, 64, 2))
+    x = rng.normal(0, 100, 64).astype("f")
+    every = np.arange(2**16, dtype=np.uint16).view(dtype).astype("f")
+    every = np.unique(every[np.isfinite(every)])
+    down, up = every[np.searchsorted(every, x, "right") - 1], every[np.searchsorted(every, x)]
+    cases = {
+        "__lowhigh2highlow(a)": a[:, ::-1],
+        f"__low2{name}2(a)": a[:, [0, 0]],
+        f"__highs2{name}2(a, b)": np.c_[a[:, 1], b[:, 1]],
+        "__hneg2(__habs2(a))": -abs(a),
+        "__hlt2(a, b)": a < b,
+        "__hgeu2(a, b)": ~(a < b),
+        "__hne2(a, b)": (a < b) | (a > b),
+        "__hisnan2(a)": np.isnan(a),
+        "{int(__hbge2(a, b)), int(a != b)}": np.c_[(a >= b).all(1), (a != b).all(1)],
+        "{__heq2_mask(a, b) & 1, __heq2_mask(a, b) >> 31}": a == b,
+        "__hadd2_sat(a, b)": np.nan_to_num(a + b).clip(0, 1),
+        "__hmax2_nan(a, b)": np.maximum(a, b),
+        "__hfma2_relu(a, b, a)": np.maximum(a * b + a, 0),
+        "h2floor(a) + h2rint(b)": np.floor(a) + np.rint(b),
+        f"{{__{name}2int_rd(a.x), __{name}2uint_rn(a.y)}}": np.nan_to_num(
+            np.c_[np.floor(a[:, 0]), np.rint(a[:, 1]).clip(0)]
+        ),
+        f"{{__float2{name}_rd(x[t]), __float2{name}_ru(x[t])}}": np.c_[down, up],
+        f"{{__float2{name}_rz(x[t]), __uint2{name}_rn(t)}}": np.c_[np.where(x < 0, up, down), range(64)],
+    }
+    lines = "".join(f"y[{64 * i} + t] = {h}2({case.strip('{}')});\n" for i, case in enumerate(cases))
+    source = f"""#include <cuda_fp16.h>
+    #include <cuda_bf16.h>
+    __global__ void k(const {h}2* as, const {h}2* bs, const float* x, {h}2* y) {{
+      const int t = threadIdx.x;
+      const {h}2 a = as[t], b = bs[t];
+      {lines}
+    }}"""
+    y = np.zeros((len(cases), 64, 2), dtype)
+    Kernel(source, "k").launch(1, 64, a.astype(dtype), b.astype(dtype), x, y, backend=cuda_backend)
+    for (case, expected), got in zip(cases.items(), y.astype("f"), strict=True):
+        np.testing.assert_array_equal(got, expected, case)
+
+
 def test_mathematics_and_printf(cuda_backend, capsys):
     source = r"""
     #include <math.h>

@@ -44,6 +44,17 @@ __device__ void raise(float* address, float value) {
 PARTS = "if (t) return; y[1 + blockIdx.x] = 1 + blockIdx.x;"
 GATHER = "y[0] = y[1] + y[2] + y[3] + y[4];"
 SUM = "__shared__ float s;"
+FLAG = "volatile int* flag = counters;"
+TAIL = "__shared__ float s[64]; s[t] = 1; __syncthreads(); volatile float* v = s; if (t >= 32) return;"
+
+
+def message(producer, consumer, release="__threadfence();", acquire="__threadfence();", data="y[1]"):
+    """One thread passes 10 to another, behind a volatile flag."""
+    return (
+        f"{FLAG} if (i == {producer}) {{ {data} = 10; {release} *flag = 1; }}"
+        f"if (i == {consumer}) {{ while (!*flag) {{}} {acquire} y[0] = {data}; }}"
+    )
+
 
 RACES = {
     "zeroed by the first thread": (f"{SUM} if (!t) s = 0; atomicAdd(&s, x[t]);", r"updates s\[0\], which"),
@@ -94,6 +105,35 @@ RACES = {
     "atomic sum and ticket, no fence": (
         "if (t) return; atomicAdd(y + 1, 1.f); if (atomicAdd(counters, 1) == 3) y[0] = y[1];",
         r"y\[1\]",
+    ),
+    **{
+        f"volatile flag, {name}, {producer} to {consumer}": (
+            message(producer, consumer, **fences),
+            "A flag needs a __threadfence",
+        )
+        for producer, consumer in [(0, 40), (40, 0), (0, 64)]
+        for name, fences in {
+            "no release": {"release": ""},
+            "no acquire": {"acquire": ""},
+            "data after the fence": {"release": "__threadfence(); y[1] = 9;"},
+            "volatile data, no acquire": {"acquire": "", "data": "((volatile float*)y)[1]"},
+        }.items()
+    },
+    "volatile flag, block release": (message(0, 64, release="__threadfence_block();"), "will not do"),
+    "volatile flag, block acquire": (message(0, 64, acquire="__threadfence_block();"), "will not do"),
+    "volatile flag not tested": (message(0, 64).replace("while (!*flag) {}", "int f = *flag;"), r"y\[1\]"),
+    "volatile counter between fences": (
+        f"{FLAG} if (t) return; __threadfence(); *flag = *flag + 1; __threadfence();",
+        "`volatile` alone orders nothing",
+    ),
+    "volatile stores after fences": (f"{FLAG} __threadfence(); if (!t) *flag = i + 1;", r"counters\[0\]"),
+    "volatile warp tail": (
+        f"{TAIL} v[t] += v[t + 32]; v[t] += v[t + 16]; v[t] += v[t + 8];",
+        "lockstep.*Volta.*__shfl_down_sync.*__syncwarp",
+    ),
+    "volatile warp tail with fences": (
+        f"{TAIL} for (int k = 32; k; k /= 2) {{ __threadfence_block(); v[t] += v[t + k]; }}",
+        "lockstep",
     ),
     "dropped read": (
         "__shared__ float s[64]; s[t] = 1; __syncthreads(); float v = s[63 - t]; s[t] = 2; if (!n) y[0] = v;",
@@ -157,6 +197,31 @@ SOUND = {
         "if (t == 63) { s = 10; __threadfence_block(); atomicExch(&flag, 1); }"
         "if (!i) { while (!atomicAdd(&flag, 0)) {} __threadfence_block(); y[0] = s; }"
     ),
+    **{f"volatile flag, {a} to {b}": message(a, b) for a, b in [(0, 1), (1, 0), (40, 0), (0, 255)]},
+    "volatile flag and volatile data": message(3, 64, data="((volatile float*)y)[1]"),
+    "volatile flag set, atomic poll": message(40, 0).replace("!*flag", "!atomicAdd(counters, 0)"),
+    "atomic flag set, volatile poll": message(40, 0).replace("*flag = 1", "atomicExch(counters, 1)"),
+    "volatile flag in shared memory": (
+        f"{SUM} __shared__ volatile int flag; if (!t) flag = 0; __syncthreads();"
+        "if (t == 63) { s = 10; __threadfence_block(); flag = 1; }"
+        "if (t < 40) { int f = flag; while (!f) f = flag; __threadfence_block(); y[0] = s; }"
+    ),
+    "one thread polls for its block": (
+        f"{FLAG} if (i == 5) y[1] = 10; __syncthreads(); if (!i) {{ __threadfence(); *flag = 1; }}"
+        "if (!t) while (!*flag) {} __syncthreads(); __threadfence(); if (t == 9) y[0] = y[1];"
+    ),
+    "volatile flag passed to and fro": (
+        f"{FLAG} if (i == 0 || i == 33) for (int turn = i > 0; turn < 10; turn += 2) {{"
+        "while (*flag != turn) {} __threadfence(); y[0] += 1; __threadfence(); *flag = turn + 1; }"
+    ),
+    "lock with a volatile unlock": (
+        f"{FLAG} if (t < 20) {{ while (*flag || atomicCAS(counters, 0, 1)) {{}} __threadfence();"
+        "y[0] += .125f; __threadfence(); *flag = 0; }"
+    ),
+    "volatile warp tail with __syncwarp": (
+        f"{TAIL} for (int k = 32; k; k /= 2) {{ float sum = v[t] + v[t + k]; __syncwarp(); v[t] = sum;"
+        "__syncwarp(); } if (!t) y[0] = v[0] - 54;"
+    ),
     "chained scan": (
         "if (t) return; while (atomicAdd(counters, 0) < blockIdx.x) {} __threadfence();"
         "y[0] += 1 + blockIdx.x; __threadfence(); atomicAdd(counters, 1);"
@@ -205,6 +270,34 @@ def test_a_variable_takes_each_launch_once_and_none_of_a_failed_one():
         kernel.launch(3, 1, y, 1, backend="emulator")
     kernel.record(3, 1, y, 0)
     assert y == 2
+
+
+def test_a_spin_wait_can_be_recorded():
+    y = np.zeros(2, "f")
+    source = f"__global__ void k(float* y, int* counters) {{ int i = threadIdx.x; {message(1, 0)} }}"
+    assert bnlab.Kernel(source, "k").record(1, 2, y, np.zeros(1, "i")).bytes_written == 12
+    assert y[0] == 10
+
+
+def test_variables_belong_to_their_kernel_and_outlive_the_child():
+    source = """
+    __device__ int counts[3] = {5, 6, 7}, *cursor;
+    __global__ void k(int* y, int crash) {
+      if (!cursor) cursor = counts;
+      ++*cursor++;
+      while (crash) {}
+      for (int j = 0; j < 3; j++) y[j] = counts[j];
+    }"""
+    kernel, y = bnlab.Kernel(source, "k"), np.zeros(3, "i")
+    kernel.launch(1, 1, y, 0, backend="emulator")
+    with pytest.raises(KernelError, match="Timeout"):
+        kernel.launch(1, 1, y, 1, backend="emulator", timeout=0.05)
+    kernel.launch(1, 1, y, 0, backend="emulator")
+    assert y.tolist() == [6, 7, 7]
+    bnlab.Kernel(source, "k").launch(1, 1, y, 0, backend="emulator")
+    assert y.tolist() == [6, 6, 7]
+    kernel.launch(1, 1, y, 0, backend="emulator")
+    assert y.tolist() == [6, 7, 8]
 
 
 # Each thread of 2 blocks of 2 warps follows a script: a row for each step, with a barrier or none after it.

@@ -13,6 +13,11 @@ HELPERS = """
 #include <cuda_fp16.h>
 struct Pair { float a, b; };
 struct Padded { char flag; double sum; __device__ Padded() {} };
+struct alignas(16) Quad { float a, b, c, d; };
+struct alignas(8) Twin { float a, b; };
+typedef struct __align__(8) { float a, b; } Duo;
+__device__ void put(float* p, int i) { p[i] = 1; }
+__device__ float* escape(float v) { float a[2] = {v, v}, *p = a; return p; }
 __device__ float table[4];
 __constant__ float weights[4] = {1, 2, 3, 4};
 __device__ float first(Pair p) { return p.a; }
@@ -57,6 +62,45 @@ FAULTS = {
         r"Divergent barrier.*thread 32.*different calls.*\n.*if \(t < 32\) wait.*\n.*else wait",
     ),
     "barrier two calls down": ("if (t % 2) settle(); else settle();", "different calls"),
+    "barrier in different iterations": (
+        "#pragma unroll\nfor (int j = 0; j < 2; j++) if (j == t % 2) __syncthreads();",
+        "Divergent barrier.*different iterations",
+    ),
+    "helper's barrier in different iterations": (
+        "int j = 0; do { if (j++ != t / 32) continue; settle(); } while (j < 2);",
+        "thread 32 .* different iterations",
+    ),
+    "barrier in different outer iterations": (
+        "for (int j = 0; j < 2; j++)for (int k = 0; k < (j == t / 32); k++) wait();",
+        "different iterations",
+    ),
+    "index on an instrumented line": (
+        "float a[2] = {}, b[9] = {}; for (;;) { a[t] = b[0] + b[1] + b[2] + b[3] + b[4] + b[5]; wait(); }",
+        "index 2 of a,",
+    ),
+    "local out of scope": (
+        "float* p; { float v = 1; p = &v; }\ny[0] = *p;",
+        r"Dangling pointer.* variable v after its scope.*\n  line \d+ \| y\[0\]",
+    ),
+    "array out of scope": (
+        "float* p; if (n) { float a[300] = {}; p = a; } at(p, 200);",
+        "Dangling.* a after",
+    ),
+    "local of a function that has returned": ("y[0] = *escape(1);", "function that has returned"),
+    **{
+        f"jump of {jump} from a local": (
+            f"float a[4] = {{}}, b[4] = {{}}, c[4] = {{}}; at(a, 0), at(c, 0), at(b, {jump});",
+            "Out-of-bounds.* of b, but b has 16 bytes",
+        )
+        for jump in (-16, -8, 8, 17, 32)
+    },
+    "jump into a scalar": (
+        "float a[4] = {}, u = 1, w = 2; at(&u, 0), at(&w, 0), at(a, 8);",
+        "byte 32 of a, but a has 16 bytes",
+    ),
+    "own aligned struct, stored": ("Quad q = {}; if (!i) *(Quad*)(y + 1) = q;", r"Misaligned.*y\[1\]"),
+    "own aligned struct, loaded": ("Duo d; d = *(const Duo*)(x + 1);", r"Misaligned.*x\[1\]"),
+    "a helper's first store": ("put(y, i);", r"writes y\[100\].*\n  line \d+ \| __device__ void put"),
     "float to int": ("counters[0] = x[0] * 1e10f;", "converts 1e.10 to 'int'"),
     "NaN to int": ("counters[0] = (int)(y[0] / y[0]);", "converts nan to 'int'"),
     "negative to unsigned": ("unsigned u = -x[4];", "converts -5 to 'unsigned int'"),
@@ -78,6 +122,12 @@ UNSET = {
         "float v; if (t < 9) v = 1; for (int k = 16; k; k /= 2) v += __shfl_xor_sync(~0u, v, k);"
         "if (!i) y[3] = v;"
     ),
+    "set in the first iteration": (
+        "for (int j = 0; j < 4; j++) { float s; if (!j) s = 0; s += x[j]; if (i == 3) y[3] = s; }"
+    ),
+    "array set in the first iteration": (
+        "int j = 0; while (j < 2) { int k = j++, a[2]; if (!k) a[1] = 4; if (!i) y[3] = a[1]; }"
+    ),
     "flag": "bool found; if (x[0] < 0) found = true; if (!i && found) y[3] = 1;",
 }
 UNSET_FAULTS = {
@@ -95,6 +145,23 @@ SOUND = {
     "part of an array": "float a[8]; clear(a, 3); y[0] = 7 + at(a, 2);",
     "one past the end": "float a[4] = {7}, s = 0; for (float* p = a; p < a + 4; p++) s += *p; y[0] = s;",
     "a helper in each block's own branch": "if (blockIdx.x % 2) wait(); else settle(); wait(); y[0] = 7;",
+    "barriers after loops of different lengths": (
+        "for (int j = 0; j < 3; j++) { for (int k = 0; k < (j ? 2 : t); k++) if (j) wait(); wait(); }"
+        "y[0] = 7;"
+    ),
+    "an else after a loop with a barrier": "if (!n) for (;;) wait(); else y[0] = 7;",
+    "declarations in a loop": (
+        "for (int j = 0; j < 2; j++) { struct Own { int m; }; struct Six { int v = 6; }; Own o; Six s;"
+        "static int z; float* p, a[2]; unsigned int u; p = a; p[1] = u = o.m = 1; y[0] = a[1] + s.v + z; }"
+    ),
+    "statements that look like declarations": (
+        "#define MEET __syncthreads();\nfloat a[2]; MEET a[0] = 7; switch (t) { default: a[1] = 0; }"
+        "y[0] = at(a, 0) + at(a, 1);"
+    ),
+    "an aligned struct in a union": (
+        "union U { Twin v; float f[2]; } u = {}, w; u.f[1] = 7; w = u; y[0] = w.f[1];"
+    ),
+    "own aligned structs": "Quad q; q = {7}; Duo d[2] = {}; d[1] = d[0]; y[0] = q.a + d[1].b;",
     "conversions that fit": "y[0] = (unsigned)(-.5f * x[0]) + (int)(7.9f * x[0]) + (1ull << t >> t) - 1;",
 }
 UNWRITTEN = {
@@ -164,6 +231,22 @@ def test_fault_that_comes_of_unwritten_shared_memory_is_put_down_to_it():
 def test_a_vector_with_an_unwritten_part_is_warned_of():
     with pytest.warns(RuntimeWarning, match=r"shared s\[3\], which no thread has written"):
         assert np.isnan(CASES.run("part of a vector")[0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_storing_a_shared_bit_field_is_not_a_read_of_it():
+    source = """struct Bits { unsigned low : 3, high : 5; };
+    __global__ void k(int* y, int at) {
+      __shared__ Bits s[2];
+      s[0].low = 5;
+      s[0].high = 9;
+      y[0] = s[0].low + s[at].high;
+    }"""
+    kernel, y = bnlab.Kernel(source, "k"), np.zeros(1, "i")
+    kernel.launch(1, 1, y, 0, backend="emulator")
+    assert y == 14
+    with pytest.warns(RuntimeWarning, match="no thread has written"):
+        kernel.launch(1, 1, y, 1, backend="emulator")
 
 
 def test_powers_and_clamping_conversions_are_cudas(cuda_backend, rng):

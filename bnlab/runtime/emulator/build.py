@@ -2,6 +2,8 @@
 
 import platform
 import re
+import shutil
+import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -10,6 +12,7 @@ from typing import Literal
 
 from bnlab.errors import CompileError
 from bnlab.runtime import cxx
+from bnlab.runtime.emulator.instrument import instrument
 from bnlab.runtime.emulator.source import FILE, includes, translate
 
 # "fast" has no checks. "checked" is not optimised, so it makes every access that the source does.
@@ -25,7 +28,7 @@ _KERNEL = (*_COMMON, "-Werror=vla", "-fwrapv", "-fsigned-char", "-fno-math-errno
 _WATCHED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4")  # with DWARF 5, addr2line 2.40 names the wrong file
 _UNDEFINED = "alignment,shift-exponent,float-cast-overflow,integer-divide-by-zero,return"
 _CLANG_ACCESSES = (
-    *("-fsanitize=address", "-fsanitize-recover=address", "-fno-sanitize-address-use-after-scope"),
+    *("-fsanitize=address", "-fsanitize-recover=address"),
     *(
         word
         for option in (
@@ -41,12 +44,19 @@ _CLANG_ACCESSES = (
         for word in ("-mllvm", f"-asan-{option}")
     ),
 )
+# Only ThreadSanitizer tells which accesses are volatile. The driver would refuse it beside AddressSanitizer.
+_CLANG_VOLATILE = (
+    *("-Xclang", "-fsanitize=thread", "-mllvm", "-tsan-distinguish-volatile"),
+    *("-mllvm", "-tsan-instrument-func-entry-exit=0", "-mllvm", "-tsan-instrument-memintrinsics=0"),
+)
+_GCC_TSAN = ("--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1")
 # GCC's AddressSanitizer leaves accesses out, so it only lays out the variables, and ThreadSanitizer's pass,
 # forced on beside it, reports the accesses. That one sees a call's struct only if a constructor copies it.
 _GCC_ACCESSES = (
     *("-fsanitize=kernel-address", f"-fasan-shadow-offset={_SHADOW}", "--param=asan-stack=1"),
     *("--param=asan-globals=1", "--param=asan-instrument-reads=0", "--param=asan-instrument-writes=0"),
     *("-fenable-tree-tsan0", "-fno-elide-constructors", "-fstack-clash-protection"),
+    "--param=use-after-scope-direct-emission-threshold=1000000",
 )
 
 
@@ -58,9 +68,10 @@ def native(*names: str) -> str:
 
 def build(source: str, entries: Sequence[str], flavour: Flavour, prelude: str = "") -> Path:
     """A library that exports emu_run_<i> and emu_signature_<i> for each kernel in `entries`."""
-    flags, link = _flags(flavour, len(entries)), _runtime(flavour != "fast")
+    flags, link = _flags(flavour, source, len(entries)), _runtime(flavour != "fast")
+    text = _text(instrument(source) if flavour == "checked" else source, entries, prelude)
     try:
-        return cxx.build_library(_text(source, entries, prelude), (*_KERNEL, *flags), link)
+        return cxx.build_library(text, (*_KERNEL, *flags), link)
     except CompileError as error:
         raise CompileError(explain(str(error), source)) from None
 
@@ -75,6 +86,15 @@ def unset_locals(source: str, entries: Sequence[str], prelude: str) -> list[tupl
     return list({name: int(line) for line, name in reversed(found)}.items())[::-1]
 
 
+@cache
+def copy_functions(library: Path) -> list[int]:
+    """The offsets of a library's copy and move constructors and assignments, known by their mangled names."""
+    if _clang() or not (tool := shutil.which("nm")):
+        return []
+    symbols = subprocess.run([tool, str(library)], capture_output=True, text=True).stdout
+    return [int(at, 16) for at in re.findall(r"(?m)^(\w+) \w _Z\w+(?:C[12]|aS)E(?:RK|O)S\w*_$", symbols)]
+
+
 def _text(source: str, entries: Sequence[str], prelude: str) -> str:
     headers = ["abi.h", "signature.h", "cuda.h", "math.h", *(["half.h"] if includes(source) else [])]
     text = f'{native(*headers)}{prelude}\n#line 1 "{FILE}"\n{translate(source)}\n\n#line 1 "entry"\n'
@@ -85,23 +105,28 @@ def _clang() -> bool:
     return "__clang__" in cxx.identity(cxx.compiler())
 
 
-def _flags(flavour: Flavour, entries: int) -> tuple[str, ...]:
+def _flags(flavour: Flavour, source: str, entries: int) -> tuple[str, ...]:
     """The sanitizers' flags make the compiler call native/hooks.cpp."""
-    clang, quiet = _clang(), "--param=tsan-instrument-func-entry-exit=0"
     if flavour == "fast":
         return ("-O1",)
+    clang = _clang()
+    flags: tuple[str, ...]
+    clang_accesses = *_CLANG_ACCESSES, *(_CLANG_VOLATILE if "volatile" in source else ())
     if flavour == "counted":
-        accesses = _CLANG_ACCESSES if clang else ("-fsanitize=thread", quiet, "-fno-tree-sra")
-        return "-O1", "-DEMU_COUNTED", *_WATCHED, *accesses
-    flags: tuple[str, ...] = "-O0", *_WATCHED, f"-fsanitize={_UNDEFINED}", "-finstrument-functions"
+        flags = "-O1", "-DEMU_COUNTED", *_WATCHED
+        if clang:
+            return *flags, *clang_accesses, "-fno-sanitize-address-use-after-scope"
+        return *flags, "-fsanitize=thread", *_GCC_TSAN, "-fno-tree-sra"
+    flags = "-O0", *_WATCHED, f"-fsanitize={_UNDEFINED}", "-finstrument-functions"
+    flags += ("-fsanitize-address-use-after-scope",)
     if FILLS_LOCALS:
         flags += "-pg", "-mfentry"
     elif "#define __GNUC__ 11" not in cxx.identity(cxx.compiler()):
         flags += ("-ftrivial-auto-var-init=pattern",)
     if clang:
-        return *flags, *_CLANG_ACCESSES, "-fsanitize=array-bounds"
+        return *flags, *clang_accesses, "-fsanitize=array-bounds"
     spared = (f"-fdisable-tree-tsan0=emu_run_{i}" for i in range(entries))
-    return *flags, *_GCC_ACCESSES, quiet, *spared, "-fsanitize=bounds"
+    return *flags, *_GCC_ACCESSES, *_GCC_TSAN, *spared, "-fsanitize=bounds"
 
 
 def _runtime(checked: bool) -> list[str]:

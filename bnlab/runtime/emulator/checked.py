@@ -12,6 +12,7 @@ import numpy as np
 from bnlab.errors import KernelError
 from bnlab.runtime.emulator import faults
 from bnlab.runtime.emulator.build import FILLS_LOCALS, Flavour, unset_locals
+from bnlab.runtime.emulator.instrument import has_bit_fields
 from bnlab.runtime.emulator.limits import Dim3
 from bnlab.runtime.emulator.module import Module
 from bnlab.runtime.emulator.trial import Purpose, Trial
@@ -47,7 +48,7 @@ class _Counted(Module):
 
 
 class CheckedModule(Module):
-    """Kernels work on fenced-off copies of the arrays, which are written back only if all went well."""
+    """Kernels work on guarded copies of the arrays, which are written back only if all went well."""
 
     flavour: Flavour = "checked"
     record = False
@@ -76,7 +77,7 @@ class CheckedModule(Module):
             self.library.emu_release()
 
     def _examine(self, trial: Trial, counted: Module | None) -> Findings:
-        """Runs a launch several times from the same start. Only the last run leaves its mark on variables."""
+        """Runs a launch several times from the same start. Only the last run's writes to variables stay."""
         library = self.library
         fault = trial.attempt(self, Purpose.CHECK)
         self.printed = (ctypes.c_char * 2**20).in_dll(library, "emu_printed").value.decode(errors="replace")
@@ -88,7 +89,10 @@ class CheckedModule(Module):
                 raise kind(f"{findings.warning or self._unset(trial, 'a fault')}\n{fault}")
         if fault:
             raise fault
-        doubtful = faults.Fault.in_dll(library, "emu_warning").kind == b"gap"
+        # Copying a struct reads its padding, and storing a bit-field reads its neighbours. Such a read of
+        # unwritten memory deserves its warning only if the results depend on it.
+        warned = faults.Fault.in_dll(library, "emu_warning").kind
+        doubtful = warned == b"gap" or (warned == b"unwritten" and has_bit_fields(self.source))
         results, wrote_variables = trial.results(), library.emu_undo()
         if library.emu_relied_on_turns():
             trial.run(self, Purpose.REVERSE)

@@ -1,4 +1,4 @@
-"""Puts what the emulator caught into words: the kernel, block, thread, buffer, line and remedy."""
+"""Formats a fault as a message: the kernel, block, thread, buffer, line and remedy."""
 
 import ctypes
 import re
@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bnlab.errors import KernelError
+from bnlab.runtime.emulator.instrument import instrument
 from bnlab.runtime.emulator.limits import MAX_SHARED, Dim3
-from bnlab.runtime.emulator.source import FILE
+from bnlab.runtime.emulator.source import FILE, translate
 
 _NUMBERS = (
     "block thread line site access other_block other_thread other_line other_site other_access "
@@ -35,6 +36,14 @@ _SIMPLE = {
     "return": "Missing return in {kernel}: {who} reaches the end of a function that must return a value.",
     "local atomic": (
         "Illegal atomic in {kernel}: {who} updates a local variable. Use shared or global memory."
+    ),
+    "scope": (
+        "Dangling pointer in {kernel}: {who} uses the local variable {text} after its scope has ended. "
+        "Declare it in an outer scope."
+    ),
+    "dead frame": (
+        "Out-of-bounds access in {kernel}: {who} {verb} local memory that is not in use. Look for a pointer "
+        "to a local of a function that has returned, or for an index far below zero."
     ),
     "stack": (
         "Crash in {kernel}: {who} overflowed its stack. Look for endless recursion or a huge local array."
@@ -106,9 +115,8 @@ class Story:
         line, other = lines_at(self.library, [fault.site, fault.other_site])
         line, other = line or fault.line, other or fault.other_line
         if kind in _SIMPLE:
-            message = _SIMPLE[kind].format(
-                kernel=self.kernel, who=self.who, text=self.text, count=fault.count, fault=fault
-            )
+            words = {"kernel": self.kernel, "who": self.who, "text": self.text, "verb": _VERBS[fault.access]}
+            message = _SIMPLE[kind].format(**words, count=fault.count, fault=fault)
             line, other = other or line, 0  # a signal's own instruction, or else the last access
         else:
             message = getattr(self, f"_{kind}")()
@@ -146,7 +154,7 @@ class Story:
 
     def _index(self) -> str:
         # The compiler gives the array's type and a column, somewhere in `name[i][j]`.
-        text = self.source.split("\n")[self.fault.line - 1 : self.fault.line] or [""]
+        text = translate(instrument(self.source)).split("\n")[self.fault.line - 1 : self.fault.line] or [""]
         uses = list(re.finditer(r"(\w+)(?=((?:\s*\[(?:[^\[\]]|\[[^\[\]]*\])*\])+))", text[0]))
         around = [use for use in uses if use.start() < self.fault.count <= use.end(2)] or uses
         name = around[-1][1] if around else "an array"
@@ -171,7 +179,19 @@ class Story:
     def _race(self) -> str:
         fault = self.fault
         atomics = (fault.access > 1) + (fault.other_access > 1)
-        if fault.other_block != fault.block and atomics == 2:
+        one_warp = (fault.block, fault.thread // 32) == (fault.other_block, fault.other_thread // 32)
+        flag = "A flag needs a __threadfence() before it is set, and another after it is polled."
+        if fault.count == 2 and one_warp:  # both are volatile
+            remedy = (
+                "`volatile` does not keep a warp in lockstep: since Volta its lanes are scheduled "
+                "independently, so the warp-synchronous tail of older reductions is a fault. Use "
+                f"__shfl_down_sync, or put a __syncwarp() between each read and write. {flag}"
+            )
+        elif fault.count:
+            remedy = f"`volatile` alone orders nothing: use a barrier or an atomic. {flag}"
+            if fault.other_block != fault.block:
+                remedy += " Between blocks, __threadfence_block() will not do."
+        elif fault.other_block != fault.block and atomics == 2:
             remedy = "An atomic that ends in _block is atomic only within its block."
         elif fault.other_block != fault.block and atomics:
             remedy = (
@@ -224,6 +244,14 @@ class Story:
             f"{_index(self.fault.other_thread, self.block)} reach the __syncthreads() on line "
             f"{self.fault.line} through different calls. Every thread of a block must make the same call: "
             "move it out of the branch."
+        )
+
+    def _iterations(self) -> str:
+        return (
+            f"Divergent barrier in {self.kernel}: {self.who} and thread "
+            f"{_index(self.fault.other_thread, self.block)} reach the __syncthreads() on line "
+            f"{self.fault.line} in different iterations of a loop. Every thread of a block must reach it in "
+            "the same iteration: move it out of the branch, and don't `continue` past it."
         )
 
     def _warp(self) -> str:

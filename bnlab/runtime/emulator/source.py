@@ -1,9 +1,11 @@
 """The few edits that make CUDA text into C++. Each keeps every line where it was."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from bnlab.errors import CompileError
+
+Edit = tuple[int, int, str]  # a start, an end, and the text that replaces what lies between
 
 FILE = "kernel.cu"
 HALF_HEADERS = ("cuda_fp16.h", "cuda_bf16.h")
@@ -35,7 +37,7 @@ _FOR_NEWER_GPUS = re.compile(r"#\s*if\s+__CUDA_ARCH__\s*>=\s*(?:[89]\d\d|\d{4})\
 
 def code_of(source: str) -> str:
     """`source` with its comments and strings blanked, character for character."""
-    return _NOT_CODE.sub(lambda match: _blank(match[0]), source)
+    return _NOT_CODE.sub(lambda match: blank(match[0]), source)
 
 
 def includes(source: str) -> list[re.Match[str]]:
@@ -45,19 +47,19 @@ def includes(source: str) -> list[re.Match[str]]:
 
 def kernels(source: str) -> dict[str, list[str]]:
     """Each __global__ function's name, and the names of its parameters."""
-    code = _without_attributes(code_of(source))
+    code = without_attributes(code_of(source))
     found = {}
     for match in re.finditer(r"\b__global__\b[\w\s]*?(\w+)\s*\(", code):
-        inside = code[match.end() : _closing(code, match.end())]
+        inside = code[match.end() : closing(code, match.end())]
         found[match[1]] = [
-            _declared(part)[0] for _, part in _split(inside) if part.strip() not in ("", "void")
+            declared(part)[0] for _, part in declarators(inside) if part.strip() not in ("", "void")
         ]
     return found
 
 
 def translate(source: str) -> str:
     code = code_of(source)
-    if match := _LACKS.search(_FOR_NEWER_GPUS.sub(lambda match: _blank(match[0]), code)):
+    if match := _LACKS.search(_FOR_NEWER_GPUS.sub(lambda match: blank(match[0]), code)):
         feature = [*_LACKING, "launches from inside the source"][(match.lastindex or 0) - 1]
         raise _refusal(source, match.start(), match[0], feature)
     edits = [*_shared_variables(code), *_launch_bounds(code)]
@@ -65,6 +67,10 @@ def translate(source: str) -> str:
         if match[1] not in HALF_HEADERS:
             raise _refusal(source, match.start(), match[1], "this header")
         edits.append((match.start(), match.end(), ""))
+    return edited(source, edits)
+
+
+def edited(source: str, edits: Iterable[Edit]) -> str:
     for start, end, text in sorted(edits, reverse=True):
         source = source[:start] + text + source[end:]
     return source
@@ -78,7 +84,7 @@ def _refusal(source: str, position: int, name: str, feature: str) -> CompileErro
     )
 
 
-def _shared_variables(code: str) -> Iterator[tuple[int, int, str]]:
+def _shared_variables(code: str) -> Iterator[Edit]:
     """`__shared__ float a[8];` becomes `typedef float EMU_VAR(a)[8]; EMU_STATIC(a);` (see native/cuda.h)."""
     specifier = r"\b(?:extern|static|volatile|__device__)\s+|\b(?:__align__|alignas)\s*\([^;\n]*?\)\s*"
     for match in re.finditer(rf"(?:{specifier})*\b__shared__\b", code):
@@ -89,13 +95,13 @@ def _shared_variables(code: str) -> Iterator[tuple[int, int, str]]:
             at for stop in re.compile(ends).finditer(code, start)
             if code.count("{", start, at := stop.start()) <= code.count("}", start, at)
         )  # fmt: skip
-        text = _without_attributes(code[start:end])
+        text = without_attributes(code[start:end])
         dynamic = re.search(r"\bextern\b", text)
         # Either kind is given more alignment than any type asks for.
         text = re.sub(r"\b(?:extern|static|__device__|__shared__)\b", "", text)
         follow = ""
-        for offset, part in reversed(list(_split(text))):
-            name, at = _declared(part)
+        for offset, part in reversed(list(declarators(text))):
+            name, at = declared(part)
             if not name or "=" in re.sub(r"\[.*\]|<.*>", "", part):
                 raise _refusal(
                     code, start, "__shared__", "this form of declaration (CUDA allows no initial value)"
@@ -105,30 +111,30 @@ def _shared_variables(code: str) -> Iterator[tuple[int, int, str]]:
         yield start, end, f"typedef {text}{follow}"
 
 
-def _launch_bounds(code: str) -> Iterator[tuple[int, int, str]]:
+def _launch_bounds(code: str) -> Iterator[Edit]:
     for match in re.finditer(r"\b__launch_bounds__\s*\(", code):
-        end = _closing(code, match.end())
+        end = closing(code, match.end())
         if body := re.compile(r"[^;{#]*\{").match(code, end):
             bounds = " ".join(code[match.end() : end].replace("\\\n", "").split())
             yield body.end(), body.end(), f"emu::launch_bounds({bounds});"
 
 
-def _blank(text: str) -> str:
+def blank(text: str) -> str:
     return re.sub(r"\\\n|[^\n]", lambda match: match[0] if len(match[0]) == 2 else " ", text)
 
 
-def _without_attributes(code: str) -> str:
+def without_attributes(code: str) -> str:
     while match := _ATTRIBUTE.search(code):
-        end = _closing(code, match.end()) + 1
-        code = code[: match.start()] + _blank(code[match.start() : end]) + code[end:]
+        end = closing(code, match.end()) + 1
+        code = code[: match.start()] + blank(code[match.start() : end]) + code[end:]
     return code
 
 
-def _closing(code: str, position: int) -> int:
-    """Where the parenthesis that is open at `position` closes."""
+def closing(code: str, position: int, pair: str = "()") -> int:
+    """Where the bracket that is open at `position` closes."""
     depth = 1
-    for match in re.compile(r"[()]").finditer(code, position):
-        depth += 1 if match[0] == "(" else -1
+    for match in re.compile(f"[{pair}]").finditer(code, position):
+        depth += 1 if match[0] == pair[0] else -1
         if not depth:
             return match.start()
     return len(code)
@@ -142,13 +148,13 @@ def _outline(text: str) -> str:
     return text
 
 
-def _split(text: str) -> Iterator[tuple[int, str]]:
+def declarators(text: str) -> Iterator[tuple[int, str]]:
     """The comma-separated parts of a declaration, each with its offset."""
     for match in re.finditer(r"[^,]+", _outline(text)):
         yield match.start(), text[match.start() : match.end()]
 
 
-def _declared(declarator: str) -> tuple[str, int]:
+def declared(declarator: str) -> tuple[str, int]:
     """The name that a declarator introduces, and its offset."""
     match = re.search(r"([A-Za-z_]\w*)[\s\\)]*$", _outline(declarator).partition("=")[0])
     return (match[1], match.start()) if match else ("", 0)

@@ -1,4 +1,4 @@
-"""One checked launch, which can be run several times on fenced-off copies of its arrays."""
+"""One checked launch, which can be run several times on copies of its arrays, between guard pages."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.errors import KernelError
+from bnlab.runtime.emulator.build import copy_functions
 from bnlab.runtime.emulator.limits import Dim3
 from bnlab.runtime.emulator.module import Module
 from bnlab.runtime.emulator.spans import Span, spans
@@ -45,7 +46,7 @@ class Trial:
             sizes = span.bytes, self.arrays[next(iter(span.members))].itemsize, span.skew
             if not (start := self.library.emu_buffer(label.encode(), *map(ctypes.c_size_t, sizes))):
                 raise KernelError(f"The emulator has no room for {label}. Launch on smaller arrays.")
-            self.copies.append((span, _memory(start, span.bytes)))
+            self.copies.append((span, memory_at(start, span.bytes)))
             for i, offset in span.members.items():
                 self.args[i] = start + offset
 
@@ -56,11 +57,13 @@ class Trial:
     def attempt(self, module: Module, purpose: Purpose, zeros: bool = False) -> KernelError | None:
         """The fault, if there is one. Local and shared memory start as garbage or, with `zeros`, as 0."""
         for span, copy in self.copies:
-            copy[:] = _memory(span.start, span.bytes)
+            copy[:] = memory_at(span.start, span.bytes)
         if not self.library.emu_prepare(
             module.library.emu_label, ctypes.c_size_t(self.shared), purpose, zeros
         ):
             raise KernelError("The emulator has no room for its threads' stacks. Raise `ulimit -v`.")
+        copiers = np.array(copy_functions(module.path), np.uintp)
+        self.library.emu_copy_functions(copiers.ctypes, ctypes.c_size_t(len(copiers)))
         if self.timeout:
             self.library.emu_watch(ctypes.c_double(self.timeout))
         try:
@@ -68,6 +71,7 @@ class Trial:
         except KernelError as error:
             return error
         finally:
+            self.library.emu_copy_functions(None, ctypes.c_size_t(0))
             if self.timeout:
                 self.library.emu_watch(ctypes.c_double(0))
         return None
@@ -94,11 +98,13 @@ class Trial:
 
     def write_back(self, results: list[np.ndarray]) -> None:
         for (span, _), result in zip(self.copies, results, strict=True):
-            if not np.array_equal(original := _memory(span.start, span.bytes), result):  # it may be read-only
+            if not np.array_equal(
+                original := memory_at(span.start, span.bytes), result
+            ):  # it may be read-only
                 original[:] = result
 
 
-def _memory(start: int, size: int) -> np.ndarray:
+def memory_at(start: int, size: int) -> np.ndarray:
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start))
 
 

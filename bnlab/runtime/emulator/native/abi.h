@@ -14,12 +14,12 @@ namespace emu {
 typedef unsigned long long u64;
 enum Collective { SYNC, SHUFFLE, BALLOT, MATCH };
 struct Label { const char* name; size_t item; };  // what a kernel calls its dynamic shared memory
-// CONDITIONAL: an atomic that compares for itself (CAS, min, max, and, or), so that a stale read may steer it.
+// CONDITIONAL: an atomic that compares for itself (CAS, min, max, and, or), so a stale read before it is benign.
 enum Access { READ, WRITE, ATOMIC, CONDITIONAL };
 struct Position { uint3 threadIdx, blockIdx; dim3 blockDim, gridDim; };
 
 constexpr size_t MAX_SHARED = 48 << 10;
-constexpr size_t MARGIN = 64 << 10;  // unused space round shared memory, so that a stray index names its array
+constexpr size_t MARGIN = 64 << 10;  // a redzone round shared memory, wide enough to tell whose index overran
 EMU_EXPORT extern char dynamic_shared[];  // starts with a MARGIN
 
 EMU_EXPORT int barrier(int line, int site, bool vote);  // returns how many threads voted true
@@ -36,6 +36,14 @@ EMU_EXPORT int name_dynamic(Label* label, const char* name, size_t item);
 EMU_EXPORT void* copy(void* to, const void* from, size_t bytes);
 EMU_EXPORT void* fill(void* to, int value, size_t bytes);
 EMU_EXPORT void fence(bool whole_device);
+EMU_EXPORT void uninitialise(const volatile void* variable, size_t bytes);
+// Counts the iterations of a loop that holds a barrier.
+struct EMU_EXPORT Loop {
+  u64 outer;
+  Loop();
+  ~Loop();
+  static bool iterate();  // always false
+};
 #else
 constexpr size_t PADDING = 256;
 inline void declare_shared(const volatile void*, size_t, const char*, size_t) {}

@@ -5,7 +5,7 @@
 #define __device__
 #define __host__
 #ifdef EMU_COUNTED
-#define __global__ __attribute__((flatten, noinline))  // GCC does not report a struct that a call copies
+#define __global__ __attribute__((flatten, noinline))  // GCC does not instrument a struct that is passed by value
 #else
 #define __global__
 #endif
@@ -40,7 +40,7 @@ template <class To, class From> EMU_INLINE To bits(From from) {
     To to{};
     __builtin_memcpy((void*)&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
     return to;
-  } else {  // stays out of memory, and so out of the checker's sight
+  } else {  // stays in registers, so it is not instrumented
     return __builtin_bit_cast(To, typename Word<sizeof(To)>::type(__builtin_bit_cast(typename Word<sizeof(From)>::type, from)));
   }
 }
@@ -90,6 +90,14 @@ template <class Name, class T> Shared<Name, T> shared;
   struct emu_name_##name { static const char* text() { return #name; } };                               \
   static auto& name = emu::shared<emu_name_##name, emu_var_##name>.value
 
+// instrument.py puts these in a checked text.
+#define EMU_LOOP if (emu::Loop emu_loop; false); else
+#define EMU_ITERATION if (emu::Loop::iterate()); else
+#define EMU_UNINITIALISED(name) \
+  if (__is_trivially_constructible(decltype(name)) && !__builtin_is_constant_evaluated()) \
+    emu::uninitialise(__builtin_addressof(name), sizeof name);
+#define EMU_REDZONE __attribute__((aligned(512)))
+
 #define EMU_ENTRY(id, ...)                                                                           \
   extern "C" EMU_EXPORT __attribute__((no_sanitize("address", "thread", "alignment"), no_instrument_function)) void emu_run_##id(void** emu_values) { \
     emu::call(&__VA_ARGS__, emu_values);                                                                 \
@@ -98,7 +106,7 @@ template <class Name, class T> Shared<Name, T> shared;
     return emu::list(bnlab::Signature<decltype(&__VA_ARGS__)>::type());                              \
   }
 
-// Clang checks no alignment in a plain assignment of a struct. This one is not plain, yet the type stays trivial to copy.
+// Clang checks no alignment in a struct's implicit assignment. It does in this one, which leaves the type trivially copyable.
 #if defined(__clang__) && defined(EMU_CHECKED) && !defined(EMU_COUNTED)
 #define EMU_ASSIGNMENT(T)                     \
   T& operator=(const volatile T&) = delete;   \

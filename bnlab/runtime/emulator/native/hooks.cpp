@@ -1,20 +1,29 @@
 // What the compiler's instrumentation calls (see build.py). A kernel is linked to this file, and not to the
-// sanitizers' libraries: the compiler places the calls, and we judge them.
+// sanitizers' libraries: the compiler places the calls, and this file implements them.
 #define CALLER __builtin_return_address(0)
 
 namespace emu {
 constexpr int MAX_DEPTH = 32;  // deeper calls are only counted
-static struct Calls { int depth; const void* open[MAX_DEPTH]; } calls[MAX_THREADS];  // their return addresses
+static struct Calls {
+  int depth;
+  u64 iterations;               // a hash of the iteration that each enclosing Loop is in
+  const void* open[MAX_DEPTH];  // return addresses
+} calls[MAX_THREADS];
 
-// GCC copies a struct in a function of its own, which reports a write and then a read. They belong to the caller's line.
-static struct { const void* caller; size_t bytes; } copying;
+Loop::Loop() : outer(calls[me].iterations) { calls[me].iterations = (outer + 1) * 0x9e3779b97f4a7c15; }
+Loop::~Loop() { calls[me].iterations = outer; }
+bool Loop::iterate() { return calls[me].iterations++, false; }
+
+// GCC copies a struct in an implicit member function, whose accesses belong to the line that calls it.
+static List<size_t> copy_functions;  // their offsets in the kernel's library
+static const void* copy_caller;
 
 static void forget_calls() {
-  for (int t = 0; t < count; t++) calls[t].depth = 0;
-  copying = {};
+  for (int t = 0; t < count; t++) calls[t].depth = calls[t].iterations = 0;
+  copy_caller = 0;
 }
 
-// A barrier in a function is another barrier for each place that the function is called from.
+// Threads meet at one barrier only if they have the same call stack, and are in the same iteration of each loop.
 static void on_arrival() {
   const Calls &first = calls[gate.first], &mine = calls[me];
   for (int i = 0; i < mine.depth && i < first.depth && i < MAX_DEPTH; i++) {
@@ -22,16 +31,34 @@ static void on_arrival() {
     emu_fault.site = site_of(first.open[i]), emu_fault.other_site = site_of(mine.open[i]);
     stuck("calls", gate.first, me);
   }
+  if (first.iterations != mine.iterations) stuck("iterations", gate.first, me);
 }
 
-static inline void observe_or_copy(const void* address, size_t bytes, Access how, const void* return_address) {
-  if (copying.caller) {
-    if (copying.bytes == (how == WRITE ? 0 : bytes)) return_address = copying.caller;
-    if (how == WRITE && !copying.bytes) copying.bytes = bytes;
-    else copying.caller = 0;
-  }
-  observe(address, bytes, how, return_address);
+// A volatile load may be a spin-wait.
+static inline void before_volatile(const void* address, Access how) {
+  if (how == READ && !is_local(address)) spin(threads[me].volatile_reads);
 }
+
+#ifdef __clang__
+// AddressSanitizer reports every access. ThreadSanitizer only says, just before, that one is volatile.
+static Qualifier next_access;
+static inline void on_tsan(const void*, size_t, Access, const void*) {}
+static inline void on_volatile(const void* address, size_t, Access how, const void*) {
+  before_volatile(address, how), next_access = VOLATILE;
+}
+static inline void on_asan(const void* address, size_t bytes, Access how, const void* return_address) {
+  const Qualifier qualifier = next_access;
+  next_access = PLAIN, observe(address, bytes, how, return_address, qualifier);
+}
+#else
+static inline void on_tsan(const void* address, size_t bytes, Access how, const void* return_address) {
+  observe(address, bytes, how, copy_caller ? copy_caller : return_address);
+}
+static inline void on_volatile(const void* address, size_t bytes, Access how, const void* return_address) {
+  before_volatile(address, how), observe(address, bytes, how, return_address, VOLATILE);
+}
+static inline void on_asan(const void*, size_t, Access, const void*) {}
+#endif
 
 static void* copy_for(void* to, const void* from, size_t bytes, const void* return_address) {
   observe(from, bytes, READ, return_address), observe(to, bytes, WRITE, return_address);
@@ -62,22 +89,28 @@ struct Operands { Place place; Type *left, *right; };
 }
 
 extern "C" {
-EMU_EXPORT void __cyg_profile_func_enter(void*, void* return_address) {
+EMU_EXPORT void emu_copy_functions(size_t* offsets, size_t n) { copy_functions = {offsets, n}; }
+
+EMU_EXPORT void __cyg_profile_func_enter(char* function, void* return_address) {
   Calls& mine = calls[me];
   if (mine.depth < MAX_DEPTH) mine.open[mine.depth] = return_address;
-  copying = {mine.depth++ ? return_address : 0, 0};
+  for (size_t offset : copy_functions)
+    if (mine.depth && function == library + offset) copy_caller = return_address;
+  mine.depth++;
   measure_frame((char*)__builtin_frame_address(0));
 }
-EMU_EXPORT void __cyg_profile_func_exit(void*, void*) { calls[me].depth--, copying.caller = 0; }
+EMU_EXPORT void __cyg_profile_func_exit(void*, void*) { calls[me].depth--, copy_caller = 0; }
 
 #define HOOK(name, handler, how, bytes, ...) \
   EMU_EXPORT void name(void* address, ##__VA_ARGS__) { handler(address, bytes, how, CALLER); }
-#define HOOKS(n)                                                                                             \
-  HOOK(__asan_load##n##_noabort, observe, READ, n) HOOK(__asan_store##n##_noabort, observe, WRITE, n)      \
-  HOOK(__tsan_read##n, observe_or_copy, READ, n) HOOK(__tsan_write##n, observe_or_copy, WRITE, n)
+#define TSAN_HOOKS(prefix, handler, n) HOOK(prefix##read##n, handler, READ, n) HOOK(prefix##write##n, handler, WRITE, n)
+#define HOOKS(n)                                                                                      \
+  HOOK(__asan_load##n##_noabort, on_asan, READ, n) HOOK(__asan_store##n##_noabort, on_asan, WRITE, n) \
+  TSAN_HOOKS(__tsan_, on_tsan, n) TSAN_HOOKS(__tsan_volatile_, on_volatile, n)                        \
+  TSAN_HOOKS(__tsan_unaligned_, on_tsan, n) TSAN_HOOKS(__tsan_unaligned_volatile_, on_volatile, n)
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-HOOK(__asan_loadN_noabort, observe, READ, n, size_t n) HOOK(__asan_storeN_noabort, observe, WRITE, n, size_t n)
-HOOK(__tsan_read_range, observe_or_copy, READ, n, size_t n) HOOK(__tsan_write_range, observe_or_copy, WRITE, n, size_t n)
+HOOK(__asan_loadN_noabort, on_asan, READ, n, size_t n) HOOK(__asan_storeN_noabort, on_asan, WRITE, n, size_t n)
+HOOK(__tsan_read_range, on_tsan, READ, n, size_t n) HOOK(__tsan_write_range, on_tsan, WRITE, n, size_t n)
 // Clang copies a struct through these.
 EMU_EXPORT void* __asan_memcpy(void* to, const void* from, size_t n) { return copy_for(to, from, n, CALLER); }
 EMU_EXPORT void* __asan_memmove(void* to, const void* from, size_t n) { return copy_for(to, from, n, CALLER); }
@@ -92,6 +125,7 @@ EMU_EXPORT void __asan_register_globals(const Global* globals, size_t n) {
 #define IGNORE(name) EMU_EXPORT void name() {}
 IGNORE(__asan_init) IGNORE(__asan_unregister_globals) IGNORE(__asan_handle_no_return)
 IGNORE(__asan_before_dynamic_init) IGNORE(__asan_after_dynamic_init) IGNORE(__tsan_init) IGNORE(__tsan_vptr_update)
+IGNORE(__tsan_vptr_read)
 
 EMU_EXPORT void __ubsan_handle_type_mismatch_v1(Mismatch* what, char* address) {
   emu_fault.count = 1 << what->log_alignment;

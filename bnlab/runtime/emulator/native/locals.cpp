@@ -1,4 +1,4 @@
-// Local variables: what they hold before they are set, and where they end.
+// Local variables: their values before initialisation, their bounds and their scopes.
 
 // With -mfentry, a function calls __fentry__ before it builds its frame, which is filled here with `emu_garbage`.
 // A hash table keeps the size of each function's frame, less than 0 as the stack grows down. 0 is "not yet known".
@@ -15,7 +15,7 @@ asm(".text\n.globl __fentry__\n.type __fentry__, @function\n__fentry__:\n"
     "2: movups %xmm15, (%rsp,%r10)\n movups %xmm15, 16(%rsp,%r10)\n add $32, %r10\n jnz 2b\n ret\n");
 #endif
 
-// AddressSanitizer's code puts unused zones round each variable whose address is taken, and marks them in a
+// AddressSanitizer's code puts redzones round each variable whose address is taken, and marks them in a
 // shadow of the stack: a byte for every 8, which is 0 if all are in use, or else how many are.
 extern "C" {
 EMU_EXPORT size_t __asan_shadow_memory_dynamic_address;  // Clang reads it. GCC has EMU_SHADOW built in.
@@ -23,7 +23,7 @@ EMU_EXPORT size_t __asan_shadow_memory_dynamic_address;  // Clang reads it. GCC 
 
 namespace emu {
 constexpr size_t FRAME_MAGIC = 0x41b58ab3;
-constexpr signed char FRAME_START = (signed char)0xf1;
+constexpr signed char FRAME_START = (signed char)0xf1, OUT_OF_SCOPE = (signed char)0xf8;
 static bool shadow_marked;  // a run that was cut short leaves its marks
 
 static inline void measure_frame(char* bottom) {
@@ -33,6 +33,10 @@ static inline void measure_frame(char* bottom) {
 
 // The largest floats and ints, of either sign in turn, so that they show in a minimum and in a maximum.
 static inline void choose_garbage(bool zeros) { memset(emu_garbage, zeros ? 0 : (me + block) % 2 ? 0xfe : 0x7f, sizeof emu_garbage); }
+
+void uninitialise(const volatile void* variable, size_t bytes) { memset((void*)variable, emu_garbage[0], bytes); }
+
+static inline bool is_local(const void* address) { return size_t((char*)address - threads[me].stack_low) < stack_size - STACK_GUARD; }
 
 static inline signed char* shadow(const char* address) {
   return (signed char*)((size_t(address) >> 3) + __asan_shadow_memory_dynamic_address);

@@ -1,8 +1,9 @@
-// Knows what lies where, and checks or records each access that hooks.cpp hears of.
+// The map of memory regions. Checks or records each access that hooks.cpp reports.
 #include <dlfcn.h>
 
 namespace emu {
 enum Purpose { CHECK, REVERSE, RECORD, RUN };  // of a run: see checked.py
+enum Qualifier { PLAIN, BLOCK_SCOPE, VOLATILE };  // of an access
 struct Record { long long block, offset; int thread, region, bytes, access, site, line; };
 
 static List<Region> declared;  // the variables of every library
@@ -39,7 +40,7 @@ void declare_shared(const volatile void* address, size_t bytes, const char* name
 
 int name_dynamic(Label* own, const char* name, size_t item) { return *own = {name, item}, 0; }
 
-// The region whose surroundings hold `address`.
+// The region that holds `address`, counting its redzones.
 static Region* nearest(const char* address) {
   for (Region& r : regions) {
     if (size_t(address - r.data + r.before) >= r.before + r.bytes + r.after) continue;
@@ -54,7 +55,7 @@ static unsigned site_of(const void* return_address) { return (char*)return_addre
 [[noreturn]] static void bad_address(const char* kind, char* address, size_t bytes, Access how, unsigned site) {
   Region local, *region = nearest(address);
   for (size_t item = 1; !region && item <= 16; item *= 2) region = nearest(address - (item << 32));  // 0u - 1
-  if (size_t(address - threads[me].stack_low) < stack_size - STACK_GUARD) region = &(local = local_near(address));
+  if (is_local(address)) region = &(local = local_near(address));
   if (region) locate(emu_fault, kind, *region, address - region->data, bytes);
   else describe(emu_fault, kind).offset = (long long)address, emu_fault.bytes = bytes;
   if (size_t(address - stacks) < MAX_THREADS * stack_size) emu_fault.space = LOCAL;
@@ -79,7 +80,7 @@ __attribute__((noinline)) static Region* admit(char* address, size_t bytes, Acce
   return region;
 }
 
-static void observe_memory(char* address, size_t bytes, Access how, const void* return_address, bool block_scope) {
+static void observe_memory(char* address, size_t bytes, Access how, const void* return_address, Qualifier qualifier) {
   const unsigned site = last_site = site_of(return_address);
   size_t i = 0;
   while (i < active.size && size_t(address - active[i]->data) >= active[i]->bytes) i++;
@@ -92,18 +93,23 @@ static void observe_memory(char* address, size_t bytes, Access how, const void* 
     memset(region.data, zeroed ? 0 : 0xff, region.bytes);  // a new block finds NaN, not what the last one left
     region.seen = block_began;
   }
-  if (purpose != RECORD) return check_order(region, offset, bytes, {now, u64(me), how, block_scope, site});
+  if (purpose != RECORD)
+    return check_order(region, offset, bytes, {now, u64(me), how, qualifier == BLOCK_SCOPE, site}, qualifier == VOLATILE);
   if (records.size == EMU_MAX_RECORDS) stop("record", "", 0, EMU_MAX_RECORDS);
   records.add({block, (long long)offset, me, int(i), int(bytes), how < ATOMIC ? how : ATOMIC, int(site), 0});
 }
 
-static inline void observe(const void* pointer, size_t bytes, Access how, const void* return_address, bool block_scope = false) {
+static inline void observe(const void* pointer, size_t bytes, Access how, const void* return_address, Qualifier qualifier = PLAIN) {
   char* const address = (char*)pointer;
   if (size_t(address - (char*)&position) < sizeof position || purpose == RUN || !bytes) return;
-  if (size_t(address - threads[me].stack_low) >= stack_size - STACK_GUARD)
-    observe_memory(address, bytes, how, return_address, block_scope);
-  else if (how >= ATOMIC || address < __builtin_frame_address(0) || overruns_local(address, bytes))
-    bad_address(how >= ATOMIC ? "local atomic" : "bounds", address, bytes, how, site_of(return_address));
+  if (!is_local(address))
+    observe_memory(address, bytes, how, return_address, qualifier);
+  else if (how >= ATOMIC)
+    bad_address("local atomic", address, bytes, how, site_of(return_address));
+  else if (address < __builtin_frame_address(0))
+    bad_address("dead frame", address, bytes, how, site_of(return_address));
+  else if (overruns_local(address, bytes))
+    bad_address(*shadow(address) == OUT_OF_SCOPE ? "scope" : "bounds", address, bytes, how, site_of(return_address));
 }
 
 static void on_atomic(void* address, size_t bytes, Access how, bool whole_device, const void* return_address) {
@@ -111,11 +117,11 @@ static void on_atomic(void* address, size_t bytes, Access how, bool whole_device
     emu_fault.count = bytes;
     bad_address("alignment", (char*)address, bytes, how, site_of(return_address));
   }
-  if (how == CONDITIONAL && !threads[me].overtaken) {  // or no atomicCAS would ever fail, and need its loop
+  if (how == CONDITIONAL && !threads[me].overtaken) {  // yield once, so that an atomicCAS can fail, as on a GPU
     const Recent own = recent;
     threads[me].overtaken = true, step_aside(), recent = own;
   }
-  observe(address, bytes, how, return_address, !whole_device);
+  observe(address, bytes, how, return_address, whole_device ? PLAIN : BLOCK_SCOPE);
 }
 
 static void on_turn() { choose_garbage(zeroed); }
@@ -128,7 +134,7 @@ static void forget_cells(Region& region) {
 }
 
 extern "C" {
-// Fenced-off space for an argument, starting `skew` bytes past an aligned address. Null if there is no room.
+// Space between guard pages for an argument, starting `skew` bytes past an aligned address. Null if there is no room.
 EMU_EXPORT void* emu_buffer(const char* name, size_t bytes, size_t item, size_t skew) {
   const size_t gap = room((128 << 20) + (bytes >> 27 << 29), 1024);  // so that a stray index names its buffer
   char* const space = reserve(2 * gap + skew + bytes, PROT_NONE);

@@ -1,5 +1,5 @@
-// Which earlier accesses the running thread is sure to come after. A barrier orders a block and a _sync call
-// its lanes. A fence and then an atomic hand a thread's accesses to whoever next uses an atomic on that address.
+// The happens-before relation. A barrier orders a block, and a _sync call its lanes. A fence and then an atomic or
+// a volatile store is a release. A later atomic on that address acquires it, as does a volatile load and then a fence.
 #include <stdlib.h>
 
 namespace emu {
@@ -23,16 +23,30 @@ constexpr size_t MAX_SITE = 1 << 21;
 struct Stamp {
   u64 clock : 30;  // 0: never
   u64 thread : 10, how : 2;
-  u64 fragile : 1;  // a read whose value has been overwritten since, or an atomic of block scope
+  u64 special : 1;  // its meaning depends on `how`: see below
   u64 site : 21;    // the instruction's offset in the kernel's library
+  bool stale() const { return special && how == READ; }  // its value has been overwritten since
+  bool releases() const { return special && how == WRITE; }  // a volatile store after a fence
+  bool block_scope() const { return special && how >= ATOMIC; }
 };
 
-// The clock ticks wherever threads are put in order.
+struct Sites : List<unsigned> {
+  bool has(unsigned site) const {
+    for (unsigned known : *this) if (known == site) return true;
+    return false;
+  }
+  void insert(unsigned site) { if (!has(site)) add(site); }
+};
+// Loads that may race, because they only synchronise: they lead to a conditional atomic on their address or,
+// if they are volatile, to a fence.
+static Sites polling;
+
+// A logical clock, which ticks at each synchronisation.
 static unsigned now, block_began, last_barrier;
 static unsigned warp_synced[MAX_THREADS / 32], lanes_synced[MAX_THREADS][32];
 static List<unsigned> beginnings;  // of each block
 
-// A fence, or the union of two sets of fences. An event stands for all that its parents reach; event 0 is none.
+// A node of the happens-before graph: a fence, or the join of its parents. Event 0 is none.
 struct Event {
   unsigned clock, parents[2], mark;
   bool is_fence, whole_device;
@@ -41,11 +55,15 @@ struct Event {
 };
 static List<Event> events;
 static struct Knowledge {
-  unsigned acquired, released;  // the fences that a thread comes after, and those that its atomics pass on
+  unsigned acquired, released;  // the fences that a thread comes after, and those that its next release publishes
   unsigned passed;              // `released` as of its last atomic, which was on `address`
   const void* address;
+  unsigned polled;              // the releases that its volatile loads have seen, which its next fence acquires
+  bool polled_other_block;      // then the fence must have device scope
+  bool saw_flag;                // it has ever seen one
+  unsigned polls[4];            // the sites of its volatile loads since its last store
 } knowledge[MAX_THREADS];
-static bool fenced_block, news;          // whether any thread of the block knows of a fence, and since the last barrier
+static bool fenced_block, news;          // whether `knowledge` has changed in this block, and since the last barrier
 static unsigned swept, sweep, frontier;  // events above `frontier` that `swept` reaches have the mark `sweep`
 static bool relied_on_turns;             // an access was in order only because of which thread's atomic came first
 
@@ -68,14 +86,27 @@ static inline bool synchronised(Stamp earlier, bool shared) {
          (earlier.clock < warp_synced[me / 32] || earlier.clock < lanes_synced[me][earlier.thread % 32]);
 }
 
-__attribute__((noinline)) static bool handed_over(Stamp earlier) {
-  const unsigned root = knowledge[me].acquired;
-  if (!root) return false;
+// Marks the events from `first` on that `root` reaches.
+static void mark_ancestors(unsigned root, size_t first) {
   if (root != swept) frontier = swept = root, events[root].mark = ++sweep;
-  const size_t first = count_while(events, [=](const Event& event) { return event.clock <= earlier.clock; });
   for (; frontier >= first; frontier--)
     if (events[frontier].mark == sweep)
       for (unsigned parent : events[frontier].parents) events[parent].mark = sweep;
+}
+
+static bool has_acquired(unsigned event) {
+  const unsigned root = knowledge[me].acquired;
+  if (!event || root < event) return false;
+  mark_ancestors(root, event);
+  return events[event].mark == sweep && (relied_on_turns = true);
+}
+
+// Whether a release and an acquire put `earlier` before the running thread.
+__attribute__((noinline)) static bool handed_over(Stamp earlier) {
+  const unsigned root = knowledge[me].acquired;
+  if (!root) return false;
+  const size_t first = count_while(events, [=](const Event& event) { return event.clock <= earlier.clock; });
+  mark_ancestors(root, first);
   const bool own_block = earlier.clock >= block_began;
   const unsigned end = own_block ? now + 1 : beginnings[turn_of(earlier) + 1];
   for (size_t i = first; i <= root && events[i].clock < end; i++) {
@@ -99,6 +130,9 @@ static unsigned join(unsigned a, unsigned b) {
 
 void fence(bool whole_device) {
   Knowledge& mine = knowledge[me];
+  for (unsigned site : mine.polls) if (site) polling.insert(site);
+  if (whole_device || !mine.polled_other_block)
+    mine.acquired = join(mine.acquired, mine.polled), mine.polled = mine.polled_other_block = 0;
   unsigned warp_sync = warp_synced[me / 32];
   if (lanes_synced[me][me % 32] > warp_sync) warp_sync = lanes_synced[me][me % 32];
   events.add({++now, {mine.acquired, mine.released}, 0, true, whole_device, (unsigned short)me, last_barrier, warp_sync});
@@ -106,7 +140,7 @@ void fence(bool whole_device) {
   fenced_block = news = true;
 }
 
-// An atomic on `address`, which holds the fences `held`.
+// An atomic acquires and releases. `held` is what has been released on its address.
 static inline void hand_over(const void* address, unsigned& held) {
   Knowledge& mine = knowledge[me];
   if (held) mine.acquired = join(mine.acquired, held), fenced_block = news = true;
@@ -114,12 +148,36 @@ static inline void hand_over(const void* address, unsigned& held) {
   mine.address = address, mine.passed = mine.released;
 }
 
+// A volatile store after a fence. It is an event of its own, so that a thread that has seen it comes after it.
+static unsigned release() {
+  events.add({now, {knowledge[me].released}});
+  return events.size - 1;
+}
+
+// A volatile load, of an address on which `held` has been released.
+static void poll(unsigned site, unsigned held, bool other_block) {
+  Knowledge& mine = knowledge[me];
+  if (held) mine.polled = join(mine.polled, held), mine.polled_other_block |= other_block, news = mine.saw_flag = true;
+  fenced_block = true;
+  for (unsigned known : mine.polls) if (known == site) return;
+  memmove(mine.polls + 1, mine.polls, sizeof mine.polls - sizeof *mine.polls);
+  mine.polls[0] = site;
+}
+
 template <class Member> static void pool_knowledge(int first, int end, Member member) {
-  unsigned acquired = 0, released = 0;
-  for (int t = first; t < end; t++)
-    if (member(t)) acquired = join(acquired, knowledge[t].acquired), released = join(released, knowledge[t].released);
-  for (int t = first; t < end; t++)
-    if (member(t)) knowledge[t].acquired = acquired, knowledge[t].released = released;
+  Knowledge all = {};
+  for (int t = first; t < end; t++) {
+    if (!member(t)) continue;
+    const Knowledge& own = knowledge[t];
+    all.acquired = join(all.acquired, own.acquired), all.released = join(all.released, own.released);
+    all.polled = join(all.polled, own.polled), all.polled_other_block |= own.polled_other_block;
+  }
+  for (int t = first; t < end; t++) {
+    if (!member(t)) continue;
+    Knowledge& own = knowledge[t];
+    own.acquired = all.acquired, own.released = all.released;
+    own.polled = all.polled, own.polled_other_block = all.polled_other_block;
+  }
 }
 
 static void on_block() {
@@ -146,7 +204,7 @@ static void on_warp_sync(int warp, unsigned lanes) {
 }
 
 static void forget_order() {
-  now = swept = beginnings.size = events.size = 0, relied_on_turns = false;
+  now = swept = polling.size = beginnings.size = events.size = 0, relied_on_turns = false;
   events.add({});
   memset(knowledge, 0, sizeof knowledge);
   memset(warp_synced, 0, sizeof warp_synced);

@@ -1,8 +1,8 @@
-// Finds accesses to one address by two threads that nothing puts in order, unless both read or both are atomic.
-// Each cell of memory remembers its past, so a race is found whichever thread ran first.
+// Finds data races: unordered accesses to one address by two threads, unless both read or both are atomic.
+// Shadow memory keeps each cell's last accesses, so a race is found whichever thread ran first.
 namespace emu {
-// Of many accesses that are not in order, the two that lie farthest apart stand for all: whatever comes after
-// both comes after the smallest warp or block that holds both.
+// Of many concurrent accesses, only the two in the most distant threads are kept. A barrier that orders both
+// covers a warp or a block that holds both, and so orders the rest too.
 struct Pair { Stamp first, second; };
 struct Cell { Stamp writer; Pair readers; };
 struct Atomics { Stamp latest, other; unsigned fences; };
@@ -21,7 +21,7 @@ struct Region {
   unsigned seen;     // the clock of the last block that touched it
 };
 
-// A conflict that may yet prove harmless: a write that changes nothing, or a read that only steers an atomic.
+// A conflict that may yet prove benign: a write that changes nothing, or a read that proves to be `polling`.
 struct Suspect {
   Region* region;
   size_t offset, bytes;
@@ -33,7 +33,7 @@ static struct Recent {  // the thread's last reads since it wrote or waited
   struct { const void* address; unsigned site; } reads[4];
   unsigned count;
 } recent;
-static List<unsigned> steering;  // the sites of reads that have led to a conditional atomic on their address
+static Sites volatiles;
 
 // What the launch has overwritten of __device__ variables, which outlive it.
 struct Saved { char* address; size_t bytes; char before[16]; };
@@ -46,8 +46,10 @@ static Fault& locate(Fault& fault, const char* kind, const Region& region, long 
   return fault;
 }
 
-[[noreturn]] static void convict(const Suspect& s) {
+[[noreturn]] static void report_race(const Suspect& s) {
   Fault& fault = locate(emu_fault, "race", *s.region, s.offset, s.bytes);
+  fault.count = volatiles.has(s.mine.site) + volatiles.has(s.other.site);
+  if (!fault.count) fault.count = knowledge[me].saw_flag || knowledge[me].polled;  // the data behind a flag
   fault.block = in_turn(turn_of(s.mine), block_count), fault.other_block = in_turn(turn_of(s.other), block_count);
   fault.thread = s.mine.thread, fault.other_thread = s.other.thread;
   fault.site = s.mine.site, fault.other_site = s.other.site;
@@ -58,27 +60,26 @@ static Fault& locate(Fault& fault, const char* kind, const Region& region, long 
 static inline void settle_writes() {
   for (; writes.size; writes.size--) {
     const Suspect& s = writes[writes.size - 1];
-    if (memcmp(s.before, s.region->data + s.offset, s.bytes)) convict(s);
+    if (memcmp(s.before, s.region->data + s.offset, s.bytes)) report_race(s);
   }
 }
 
 static unsigned read_site(const Suspect& s) { return s.mine.how == READ ? s.mine.site : s.other.site; }
 
-static bool steers(unsigned site) {
-  for (unsigned known : steering) if (known == site) return true;
-  return false;
-}
-
 __attribute__((noinline)) static void suspect(Region& region, size_t offset, Stamp mine, Stamp other) {
   Suspect s = {&region, offset, size_t(1) << region.shift, mine, other};
-  if (mine.how == WRITE && other.how < ATOMIC && !other.fragile) {
+  if ((mine.releases() && other.how >= ATOMIC) || (other.releases() && mine.how >= ATOMIC)) return;
+  const Stamp read = mine.how == READ ? mine : other, write = mine.how == READ ? other : mine;
+  const bool fenced = write.how < ATOMIC ? write.releases()
+                      : mine.how == READ ? region.atomics[offset >> region.shift].fences : knowledge[me].released;
+  if (read.how == READ && (write.how == CONDITIONAL || (fenced && volatiles.has(read.site)))) {
+    for (const Suspect& known : reads) if (read_site(known) == read.site) return;
+    reads.add(s);
+  } else if (mine.how == WRITE && other.how < ATOMIC && !other.stale()) {
     memcpy(s.before, region.data + offset, s.bytes);
     writes.add(s);
-  } else if ((mine.how == READ && other.how == CONDITIONAL) || (mine.how == CONDITIONAL && other.how == READ)) {
-    for (const Suspect& known : reads) if (read_site(known) == read_site(s)) return;
-    reads.add(s);
   } else {
-    convict(s);
+    report_race(s);
   }
 }
 
@@ -122,7 +123,7 @@ static inline void note_atomic(Region& region, size_t at, Stamp mine, bool first
   Atomics& past = region.atomics[at >> region.shift];
   const bool shared = region.space == SHARED;
   for (Stamp* other = &past.latest; other <= &past.other; other++)
-    if ((mine.fragile || other->fragile) && other->clock < block_began && !ordered(*other, shared)) suspect(region, at, mine, *other);
+    if ((mine.block_scope() || other->block_scope()) && other->clock < block_began && !ordered(*other, shared)) suspect(region, at, mine, *other);
   if (shared && past.latest.clock < block_began) past = {};
   if (first_cell) hand_over(region.data + at, past.fences);
   if (!synchronised(past.latest, shared) && (distance(past.latest) >= distance(past.other) || synchronised(past.other, shared)))
@@ -130,26 +131,38 @@ static inline void note_atomic(Region& region, size_t at, Stamp mine, bool first
   past.latest = mine;
 }
 
-static inline void check_order(Region& region, size_t offset, size_t bytes, Stamp mine) {
+__attribute__((noinline)) static void note_volatile(Region& region, size_t offset, Stamp mine) {
+  const size_t i = offset >> region.shift;
+  if (mine.releases()) region.atomics[i].fences = release();
+  if (mine.how != READ) return;
+  if (!region.atomics) return poll(mine.site, 0, false);
+  const bool other_block = region.cells[i].writer.clock < block_began && region.atomics[i].latest.clock < block_began;
+  poll(mine.site, other_block && region.space == SHARED ? 0 : region.atomics[i].fences, other_block);
+}
+
+static inline void check_order(Region& region, size_t offset, size_t bytes, Stamp mine, bool is_volatile) {
   if (!region.cells || (offset | bytes) & ((1 << region.shift) - 1))
     refine(region, __builtin_ctzll(offset | bytes | 16), region.bytes);
   const Access how = Access(mine.how);
   const bool shared = region.space == SHARED;
+  if (is_volatile) volatiles.insert(mine.site), mine.special = how == WRITE && knowledge[me].released;
   if (how == READ) {
     recent.reads[recent.count++ % 4] = {region.data + offset, unsigned(mine.site)};
   } else {
     settle_writes();
     for (unsigned i = 0; how == CONDITIONAL && i < 4 && i < recent.count; i++)
-      if (recent.reads[i].address == region.data + offset && !steers(recent.reads[i].site)) steering.add(recent.reads[i].site);
+      if (recent.reads[i].address == region.data + offset) polling.insert(recent.reads[i].site);
     recent.count = 0;
-    if (how != WRITE && !region.atomics) regrid(region.atomics, (region.bytes >> region.shift) + 1, 0, 0);
+    if (fenced_block && how == WRITE) memset(knowledge[me].polls, 0, sizeof knowledge->polls);
+    if ((how != WRITE || mine.releases()) && !region.atomics) regrid(region.atomics, (region.bytes >> region.shift) + 1, 0, 0);
   }
   const size_t width = 1 << region.shift;
   size_t unwritten = 0, first_unwritten = 0;
   for (size_t at = offset; at < offset + bytes; at += width) {
     Cell& cell = region.cells[at >> region.shift];
     const bool updated = region.atomics && region.atomics[at >> region.shift].latest.clock;
-    const bool after_writer = ordered(cell.writer, shared);
+    const bool after_writer = ordered(cell.writer, shared) ||
+                              (cell.writer.releases() && has_acquired(region.atomics[at >> region.shift].fences));
     if (!after_writer) suspect(region, at, mine, cell.writer);
     if (updated && how < ATOMIC) check_atomics(region, at, mine);
     if (shared && how != WRITE && cell.writer.clock < block_began && !unwritten++) first_unwritten = at;
@@ -162,7 +175,7 @@ static inline void check_order(Region& region, size_t offset, size_t bytes, Stam
       memcpy(overwritten[overwritten.size - 1].before, region.data + at, width);
     }
     for (Stamp* reader = &cell.readers.first; reader <= &cell.readers.second; reader++) {
-      if (synchronised(*reader, shared)) reader->fragile |= reader->how == READ;
+      if (synchronised(*reader, shared)) reader->special |= reader->how == READ;
       else if (handed_over(*reader)) *reader = {};
       else suspect(region, at, mine, *reader);
     }
@@ -170,9 +183,11 @@ static inline void check_order(Region& region, size_t offset, size_t bytes, Stam
       note_atomic(region, at, mine, at == offset);
       continue;
     }
-    if (!after_writer) remember(cell.readers, cell.writer, shared);  // harmless, like a read, while the value stays
+    // A write of the same value is benign, like a read, until the value changes.
+    if (!after_writer) remember(cell.readers, cell.writer, shared);
     cell.writer = mine;
   }
+  if (is_volatile) note_volatile(region, offset, mine);
   if (unwritten && (!emu_warning.kind[0] || !strcmp(emu_warning.kind, "gap")))  // a gap may be a struct's padding
     locate(emu_warning, unwritten * width < bytes ? "gap" : "unwritten", region, first_unwritten, width).site = mine.site;
 }
@@ -180,10 +195,12 @@ static inline void check_order(Region& region, size_t offset, size_t bytes, Stam
 static void on_pause() { settle_writes(), recent.count = 0; }
 
 static void on_end() {
-  for (const Suspect& s : reads) if (!steers(read_site(s))) convict(s);
+  for (const Suspect& s : reads) if (!polling.has(read_site(s))) report_race(s);
 }
 
-static void forget_races() { writes.size = reads.size = steering.size = overwritten.size = recent.count = 0; }
+static void forget_races() { writes.size = reads.size = volatiles.size = overwritten.size = recent.count = 0; }
+
+extern "C" EMU_EXPORT size_t emu_overwritten(Saved** first) { return *first = overwritten.items, overwritten.size; }
 
 // Puts the __device__ variables back as they were before the last run. Returns whether it had written any.
 extern "C" EMU_EXPORT int emu_undo() {

@@ -36,7 +36,7 @@ alignas(256) char dynamic_shared[MARGIN + MAX_SHARED + MARGIN];
 
 constexpr int MAX_THREADS = 1024;
 constexpr size_t STACK_GUARD = 64 << 10;
-constexpr int SPIN = 32, STALL = 1 << 14;  // atomics that change nothing, before a thread steps aside or gives up
+constexpr int SPIN = 32, STALL = 1 << 14;  // polls before a spinning thread yields, and before it gives up
 
 // Mirrored by faults.py, which puts it into words.
 struct Fault {
@@ -54,7 +54,7 @@ struct Thread {
   unsigned mask;
   int source;
   Collective what;
-  int idle_atomics;
+  int idle_atomics, volatile_reads;
   bool overtaken;
 };
 struct Warp { unsigned alive, waiting; };
@@ -234,7 +234,7 @@ static void work() {
   char* const low = stacks + (fibers - 1) * stack_size + STACK_GUARD;
   for (;;) {
     Thread& thread = threads[me = in_turn(started++, count)];
-    position.threadIdx = thread.index, thread.stack_low = low, thread.idle_atomics = thread.overtaken = 0;
+    position.threadIdx = thread.index, thread.stack_low = low, thread.idle_atomics = thread.volatile_reads = thread.overtaken = 0;
     on_turn();
     body(arguments);
     on_pause();
@@ -281,6 +281,14 @@ static void step_aside() {
   yield(&threads[me].stack);
 }
 
+// Counts one more poll of what may be a spin-wait.
+static inline void spin(int& polls) {
+  polls = (polls + 1) % STALL;
+  if (polls % SPIN != SPIN - 1) return;
+  if (reversed && polls == STALL - 1) leave();  // it waits for an earlier block, as a chained scan does
+  step_aside();
+}
+
 u64 atomic_load(void* address, size_t bytes, Access how, bool whole_device) {
   on_atomic(address, bytes, how, whole_device, __builtin_return_address(0));
   u64 value = 0;
@@ -291,11 +299,9 @@ u64 atomic_load(void* address, size_t bytes, Access how, bool whole_device) {
 // A thread whose atomics change nothing may be waiting for another.
 void atomic_store(void* address, size_t bytes, u64 value) {
   int& idle = threads[me].idle_atomics;
-  idle = memcmp(address, &value, bytes) ? 0 : (idle + 1) % STALL;
+  if (!memcmp(address, &value, bytes)) return spin(idle);
   memcpy(address, &value, bytes);
-  if (idle % SPIN != SPIN - 1) return;
-  if (reversed && idle == STALL - 1) leave();  // it waits for an earlier block, as a chained scan does
-  step_aside();
+  idle = 0;
 }
 
 int print(const char* format, ...) {
