@@ -112,7 +112,8 @@ class Model(Displayable):
         traced = self._general or (self._last and self._last.traced)
         if not traced:
             raise ModelError(f"There is no source yet, since {self._undecided}. Call the model once first.")
-        return Code(render.source(self._schedule(traced, language, library=False).program), language)
+        program = self._schedule(traced, language, library=False).program
+        return Code(render.source(program, described=True), language)
 
     def document(self) -> Document:
         rows = [[each.name, each.dtype, self._signature.spell(each.shape)] for each in self._signature.inputs]

@@ -6,6 +6,7 @@ Sizes, grids and guards are written once with these. Values are never negative, 
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,11 +20,14 @@ class Expr:
     op: str
     args: tuple[Size, ...] = ()
     name: str = ""
+    note: str = ""
 
     def __add__(self, other: Size) -> Size:
         return self if other == 0 else Expr("+", (self, other))
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and self.op == "*" and isinstance(known := self.args[1], int):
+            return self.args[0] * (known * other)
         return 0 if other == 0 else self if other == 1 else Expr("*", (self, other))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -41,7 +45,9 @@ class Expr:
         return Expr("/", (other, maximum(self, 1)))
 
     def __mod__(self, other: Size) -> Size:
-        return 0 if other == 1 else Expr("%", (self, maximum(other, 1)))
+        if isinstance(other, int) and _known_factor(self) % max(other, 1) == 0:
+            return 0
+        return Expr("%", (self, maximum(other, 1)))
 
     def __rmod__(self, other: Size) -> Size:
         return Expr("%", (other, maximum(self, 1)))
@@ -101,9 +107,21 @@ def symbol(name: str) -> Expr:
     return Expr("symbol", name=name)
 
 
-def named(name: str, value: Size) -> Size:
-    """`value`, printed as a local constant instead of in full at every use."""
-    return value if isinstance(value, int) or not value.args else Expr("named", (value,), name)
+def named(name: str, value: Size, note: str = "") -> Size:
+    """`value`, printed as a local constant instead of in full at every use. `note` is its comment."""
+    return value if isinstance(value, int) or not value.args else explained(name, value, note)
+
+
+def explained(name: str, value: Size, note: str) -> Size:
+    """As `named`, but even for a plain int, which then no longer folds: so it is not for guards."""
+    return Expr("named", (value,), name, note)
+
+
+def _known_factor(value: Size) -> int:
+    """A number that divides `value`, whatever its symbols are."""
+    if isinstance(value, int):
+        return value
+    return math.prod(map(_known_factor, value.args)) if value.op in ("*", "named") else 1
 
 
 def _apply(op: str, *args: Size) -> Size:
@@ -165,6 +183,23 @@ def any_of(*conditions: Size) -> Size:
     return 1 if 1 in conditions else _join("||", conditions, empty=0)
 
 
+def conditions_of(guard: Size) -> frozenset[Size]:
+    """What `all_of` joined."""
+    if isinstance(guard, Expr) and guard.op == "&&":
+        return conditions_of(guard.args[0]) | conditions_of(guard.args[1])
+    return frozenset([guard])
+
+
+def in_full(value: Size) -> Size:
+    """`value` with no named parts, so that it prints as one expression."""
+    if isinstance(value, int) or not value.args:
+        return value
+    first, *rest = map(in_full, value.args)
+    if value.op == "named":
+        return first
+    return first * rest[0] if value.op == "*" else _apply(value.op, first, *rest)
+
+
 def _join(op: str, conditions: tuple[Size, ...], empty: int) -> Size:
     undecided = [c for c in conditions if isinstance(c, Expr)]
     return reduce(lambda a, b: Expr(op, (a, b)), undecided) if undecided else empty
@@ -210,6 +245,8 @@ class Printer:
     def _declare(self, value: Expr) -> str:
         text = self(value.args[0])
         self._names[value] = name = self.unique(value.name)
+        if value.note:
+            self._pending.append(f"// {name}: {value.note}.")
         self._pending.append(f"const long long {name} = {text};")
         return name
 

@@ -1,13 +1,14 @@
 """A Program's guards and launches as pieces of C, for the templates of host code."""
 
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from bnlab.codegen.expr import Printer
 from bnlab.codegen.program import Argument, Buffer, Launch, MatrixProduct, Program, Real, Step
 
 
 @dataclass(frozen=True)
-class Call:
+class HostCall:
     """`name` is None for a matrix product."""
 
     name: str | None
@@ -23,7 +24,8 @@ class Branch:
 
     opening: str
     name: str
-    calls: list[Call]
+    why: str
+    calls: list[HostCall]
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,25 @@ class Host:
             opening = ("} else " if branches else "") + (
                 "{" if guard == 1 else f"if ({self._print(guard)}) {{"
             )
-            branches.append(Branch(opening, strategy.name, [self._call(each) for each in strategy.launches]))
+            branches.append(
+                Branch(opening, strategy.name, strategy.why, [self._call(each) for each in strategy.launches])
+            )
         return HostStep(step.title, list(self._print.declarations()), branches)
 
-    def _call(self, launch: Launch | MatrixProduct) -> Call:
+    def _call(self, launch: Launch | MatrixProduct) -> HostCall:
         if isinstance(launch, MatrixProduct):
             sizes = launch.m, launch.k, launch.n, launch.transpose_a, launch.transpose_b
-            return Call(None, [self._argument(a) for a in (launch.out.dtype.itemsize, *launch.args, *sizes)])
-        return Call(
+            return HostCall(
+                None, [self._argument(a) for a in (launch.out.dtype.itemsize, *launch.args, *sizes)]
+            )
+        # A bare number says which parameter it is.
+        args = [
+            f"/*{name}=*/" * (name is not None and isinstance(a, int | float)) + self._argument(a)
+            for a, name in zip_longest(launch.args, launch.function.parameters[: len(launch.args)])
+        ]
+        return HostCall(
             self._names[launch.function],
-            [self._argument(a) for a in launch.args],
+            args,
             tuple(map(self._print, launch.grid)),
             tuple(map(self._print, launch.block)),
             self._print(launch.shared),

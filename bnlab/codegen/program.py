@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, cast
 
 import numpy as np
 
-from bnlab.codegen.expr import Expr, Size, all_of, any_of, equal, evaluate, named, round_up, select, symbol
+from bnlab.codegen.expr import (
+    Expr,
+    Printer,
+    Size,
+    all_of,
+    any_of,
+    conditions_of,
+    equal,
+    evaluate,
+    named,
+    round_up,
+    select,
+    symbol,
+)
 from bnlab.dtypes import DType
 from bnlab.errors import InputError
 
@@ -37,6 +50,7 @@ class Buffer:
     role: Literal["input", "updated", "output", "constant", "scratch"]
     data: np.ndarray | None = field(default=None, repr=False)
     packed: bool = True  # False if kernels only take single values from it, so ALIGNED can ignore it
+    shape: tuple[Size, ...] | None = None  # of a model's input or output
 
 
 @dataclass(frozen=True)
@@ -56,12 +70,21 @@ class Function:
 
     For "cuda" it is `extern "C" __global__ void name(...)`. For "cpp" it is
     `static void name(..., long long task, long long tasks)`, and threads share the tasks.
+    `body` is a function template that it calls, which kernels that differ only in a constant have in common.
     """
 
     name: str
     text: str = field(repr=False)
     headers: tuple[str, ...] = ()
     includes: tuple[str, ...] = ()  # of the standard library
+    body: Function | None = None
+    parameters: tuple[str, ...] = ()  # their names
+
+
+def unique_names(functions: Iterable[Function]) -> dict[Function, str]:
+    """Each distinct function with its name, which is numbered if an earlier one has it."""
+    names = Printer()
+    return {function: names.unique(function.name) for function in dict.fromkeys(functions)}
 
 
 @dataclass(frozen=True)
@@ -116,18 +139,23 @@ class Strategy:
 class Step:
     """The first strategy that is possible and preferred runs; the last is the fallback.
 
-    `title` goes into comments, so it holds bnlab's words only. `nodes` holds the user's names.
+    `title` and `formula` go into comments, so they hold bnlab's words only. `nodes` holds the user's names.
     """
 
     title: str
     strategies: tuple[Strategy, ...]
     nodes: tuple[str, ...] = ()
+    formula: tuple[str, ...] = ()
 
     def reachable(self) -> Iterator[tuple[Size, Strategy]]:
         """Each strategy that can still be picked, with its guard. The last guard is 1."""
+        earlier: list[frozenset[Size]] = []
         for strategy in self.strategies[:-1]:
             guard = strategy.guard
-            if guard != 0:
+            conditions = conditions_of(guard)
+            # An earlier strategy that asks for no more than this one always wins.
+            if guard != 0 and not any(each <= conditions for each in earlier):
+                earlier.append(conditions)
                 yield guard, strategy
             if guard == 1:
                 return
@@ -173,13 +201,7 @@ class Program:
     @cached_property
     def functions(self) -> dict[Function, str]:
         """Each distinct kernel, with a name that is unique in this program."""
-        names: dict[Function, str] = {}
-        uses: dict[str, int] = {}
-        for launch in self.launches():
-            if isinstance(launch, Launch) and (function := launch.function) not in names:
-                uses[function.name] = use = uses.get(function.name, 0) + 1
-                names[function] = function.name if use == 1 else f"{function.name}_v{use}"
-        return names
+        return unique_names(launch.function for launch in self.launches() if isinstance(launch, Launch))
 
     @cached_property
     def scratch(self) -> tuple[dict[Buffer, Size], Size]:

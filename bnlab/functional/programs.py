@@ -44,7 +44,7 @@ BACKWARD = {
     (False, True): "backward_eval+residual",
 }
 SIZES = OUTER, CHANNELS, INNER = symbol("outer"), symbol("channels"), symbol("inner")
-EPS, WEIGHT, LOST = Real("eps"), Real("weight"), Real("lost")
+EPS, WEIGHT, CORRECTION = Real("eps"), Real("weight"), Real("correction")
 
 
 def _results(task: str, given: Mapping[str, DType]) -> dict[str, DType]:
@@ -81,7 +81,7 @@ def program(
     running = None
     if "running_mean" in inputs:
         mean, var = inputs["running_mean"], inputs["running_var"]
-        running, reals = Running(mean, var, mean, var, WEIGHT, LOST), (EPS, WEIGHT, LOST)
+        running, reals = Running(mean, var, mean, var, WEIGHT, CORRECTION), (EPS, WEIGHT, CORRECTION)
     activation = RELU if relu else None
     job = Job.of(
         TASKS[task].pass_name,

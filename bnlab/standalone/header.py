@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from bnlab.codegen import render
+from bnlab.codegen import opening, render
 from bnlab.codegen.host import Host
 from bnlab.codegen.operators.dims import is_static, quotient, text
 from bnlab.codegen.operators.work import Tensor
@@ -43,10 +43,10 @@ def is_untouched(old: str, program: Program, common: Mapping[str, object]) -> bo
 
 def body(program: Program, traced: Traced, weights: Weights, common: Mapping[str, object]) -> str:
     cuda = program.target == "cuda"
-    return render.template(
+    # The main converts its data with `widen` and `narrow`, which on CUDA the toolkit's types do themselves.
+    outside = "" if cuda else "widen narrow"
+    host_code = render.template(
         "standalone/session.j2",
-        # Internal linkage, so that any number of models and source files link into one program.
-        kernels=render.kernels(program).replace('extern "C" __global__', "static __global__"),
         entry_point="" if cuda else render.entry_point(program, "static inline"),
         host=Host(program) if cuda else None,
         weights=weights,
@@ -57,6 +57,10 @@ def body(program: Program, traced: Traced, weights: Weights, common: Mapping[str
         deduced=_deduced(traced),
         **common,
     )
+    # Internal linkage, so that any number of models and source files link into one program.
+    kernels = render.kernels(program, f"{host_code}\n{outside}")
+    kernels = kernels.replace('extern "C" __global__', "static __global__")
+    return "\n\n".join([opening.describe(program), kernels, host_code])
 
 
 def _deduced(traced: Traced) -> str | None:

@@ -37,7 +37,7 @@ def every_kernel(dtype):
 def test_every_kernel_compiles_with_no_spill_and_wide_accesses(dtype, arch):
     pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
     kernels = every_kernel(dtype)
-    texts = {name: function.text for function, name in kernels.functions.items()}
+    texts = {name: (function.body or function).text for function, name in kernels.functions.items()}
     names = set(texts)
     built = nvrtc.build(render.source(kernels), f"sm_{arch}", options=["--ptxas-options=-v"])
     ptx, log = built.ptx, built.log

@@ -188,7 +188,7 @@ def test_a_deep_graph_needs_few_buffers_and_kernels():
     program = Graph(g.model(x)).trace().schedule("cpp", fuse=True, library=False).program
     assert len(program.steps) == 1400
     assert len(program.functions) < 10
-    assert len({buffer for buffer in program.scratch[0] if buffer.name.startswith("tensor")}) == 2
+    assert len({buffer for buffer in program.scratch[0] if buffer.name.startswith("intermediate")}) == 2
 
 
 def test_local_functions_are_inlined():

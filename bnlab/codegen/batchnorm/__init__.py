@@ -1,5 +1,7 @@
 """Batch Normalization as Steps. Every input is (outer, channels, inner), dense."""
 
+from dataclasses import replace
+
 from bnlab.codegen.activations import Activation
 from bnlab.codegen.batchnorm import cpu, cuda
 from bnlab.codegen.batchnorm.job import Job, Running, Shape
@@ -11,7 +13,7 @@ __all__ = ["Job", "Running", "Shape", "inference", "step", "train"]
 def step(target: Target, job: Job) -> Step:
     """Every strategy for `job`, best first."""
     schedule = cuda.strategies if target == "cuda" else cpu.strategies
-    return Step(job.title, tuple(schedule(job)))
+    return Step(job.variant.title, tuple(schedule(job)))
 
 
 def inference(
@@ -27,10 +29,12 @@ def inference(
     eps: float | Real,
     residual: Buffer | None = None,
     activation: Activation | None = None,
+    may_be_extreme: bool = True,
 ) -> Step:
     """y and the residual have x's dtype; each parameter may have any."""
     buffers = {"x": x, "residual": residual, "y": y, "scale": scale, "bias": bias, "mean": mean, "var": var}
-    return step(target, Job.of("inference", shape, buffers, eps=eps, activation=activation))
+    job = Job.of("inference", shape, buffers, eps=eps, activation=activation)
+    return step(target, replace(job, may_be_extreme=may_be_extreme))
 
 
 def train(

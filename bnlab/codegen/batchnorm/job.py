@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Running:
-    """new = (1 - weight) * old + weight * batch, where the batch's variance divides by n - `lost`.
+    """new = (1 - weight) * old + weight * batch, where the batch's variance divides by n - `correction`.
 
     A new buffer may be the old one, or None if it isn't wanted.
     """
@@ -38,7 +38,7 @@ class Running:
     new_mean: Buffer | None
     new_var: Buffer | None
     weight: float | Real
-    lost: float | Real = 0.0
+    correction: float | Real = 0.0
 
 
 @dataclass(frozen=True)
@@ -49,25 +49,36 @@ class Variant:
     dtype: DType
     names: frozenset[str]
     activation: Activation | None
+    may_be_extreme: bool
+
+    @property
+    def name(self) -> str:
+        return f"BN {self.kind.replace('_', ' ')}"
+
+    @property
+    def title(self) -> str:
+        """The name, and what is fused into it. Kernels that only sum leave it out, to be shared."""
+        fused = ["add"] * self.has("residual") + ([self.activation.name] if self.activation else [])
+        return " + ".join([self.name, *fused])
 
     @property
     def forward(self) -> bool:
         return self.kind in ("inference", "train")
 
     @property
-    def narrow(self) -> bool:
+    def below_float64(self) -> bool:
         """Whether double has more range and digits than the working type."""
         return self.dtype != FLOAT64
 
     @property
-    def centred(self) -> bool:
+    def shift_per_part(self) -> bool:
         """Whether each part's sums are about a shift of its own."""
-        return self.kind == "train" and not self.narrow
+        return self.kind == "train" and not self.below_float64
 
     @property
     def total_fields(self) -> tuple[str, ...]:
         """The doubles that a part of a channel is reduced to."""
-        return ("first", "second", "count", "shift") if self.centred else ("first", "second")
+        return ("first", "second", "count", "shift") if self.shift_per_part else ("first", "second")
 
     @property
     def given_terms(self) -> tuple[str, ...]:
@@ -79,7 +90,7 @@ class Variant:
     @property
     def finish_reads(self) -> tuple[str, ...]:
         """The tensors that merging the parts needs: x for its shift, and all that float64 may sum again."""
-        return ("x",) if self.narrow else self.summed
+        return ("x",) if self.below_float64 else self.summed
 
     def has(self, name: str) -> bool:
         return name in self.names
@@ -109,7 +120,7 @@ class Variant:
 
     @property
     def per_channel(self) -> tuple[str, ...]:
-        scalars = ("eps", "weight", "lost")
+        scalars = ("eps", "weight", "correction")
         return self.present(*_STATISTICS, *_READ_PER_CHANNEL, *_WRITTEN_PER_CHANNEL, *scalars)
 
     def writes_to(self, name: str) -> bool:
@@ -119,12 +130,16 @@ class Variant:
 
 @dataclass(frozen=True)
 class Job:
-    """`values` maps the names that the templates use to buffers and scalars."""
+    """`values` maps the names that the templates use to buffers and scalars.
+
+    `may_be_extreme` is False if every channel is known ahead to need no slow path (see extremes.h).
+    """
 
     kind: Pass
     shape: Shape
     values: Mapping[str, Argument]
     activation: Activation | None = None
+    may_be_extreme: bool = True
 
     @classmethod
     def of(
@@ -141,7 +156,7 @@ class Job:
         if running:
             values.update(running_mean=running.mean, running_var=running.var)
             values.update(new_mean=running.new_mean, new_var=running.new_var)
-            values.update(weight=running.weight, lost=running.lost)
+            values.update(weight=running.weight, correction=running.correction)
         outer, channels, inner = shape
         if channels == 1:
             outer, inner = 1, outer * inner
@@ -152,12 +167,7 @@ class Job:
     def variant(self) -> Variant:
         x = self.values["x"]
         assert isinstance(x, Buffer)
-        return Variant(self.kind, x.dtype, frozenset(self.values), self.activation)
-
-    @property
-    def title(self) -> str:
-        fused = ["add"] * ("residual" in self.values) + ([self.activation.name] if self.activation else [])
-        return " + ".join([f"BN {self.kind.replace('_', ' ')}", *fused])
+        return Variant(self.kind, x.dtype, frozenset(self.values), self.activation, self.may_be_extreme)
 
     def reading_masked_gradient(self) -> Job:
         """The rest of a backward job once dresidual is written: that is dy with the ReLU applied."""
@@ -201,17 +211,16 @@ def _function(
     headers += ["batchnorm/extremes.h", f"batchnorm/{'forward' if job.forward else 'backward'}.h"]
     if job.needs_sums:
         sums = f"batchnorm/{'moments' if job.forward else 'gradients'}"
-        headers += ["training.h", f"{sums}.h", *([] if job.narrow else ["sums.h", f"{sums}_f64.h"])]
+        headers += ["training.h", f"{sums}.h", *([] if job.below_float64 else ["sums.h", f"{sums}_f64.h"])]
     if job.needs_sums and template.endswith(".cu"):
         headers += ["reduce.h", "hints.h"]
-    return render.function(
-        f"batchnorm/{template}",
-        f"bn_{job.kind}_{label}_{SHORT_NAMES[job.dtype]}",
-        headers=headers,
-        job=job,
-        parameters=parameters,
-        types={name: c_type.rstrip("*") for c_type, name in (each.rsplit(" ", 1) for each in parameters)},
-        T=C_NAMES[job.dtype],
-        Real=C_NAMES[compute_type(job.dtype)],
-        **dict(options),
-    )
+    types = {name: c_type.rstrip("*") for c_type, name in (each.rsplit(" ", 1) for each in parameters)}
+    context = {"job": job, "parameters": parameters, "types": types, "headers": headers, **dict(options)}
+    context.update(T=C_NAMES[job.dtype], Real=C_NAMES[compute_type(job.dtype)])
+    name = f"bn_{job.kind}_{label}_{SHORT_NAMES[job.dtype]}"
+    if "V" not in context:
+        return render.function(f"batchnorm/{template}", name, **context)
+    # The kernels for packs and for single values share one body, which is a template in V.
+    body = render.function(f"batchnorm/{template}", f"{job.kind}_{label.removesuffix('_scalar')}", **context)
+    entry = render.function("batchnorm/entry.cu", name, body=body.name, arguments=list(types), **context)
+    return replace(entry, headers=body.headers, body=body)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from bnlab.codegen.expr import ceil_div
-from bnlab.codegen.lowering.epilogue import Writer, epilogue_of, headers_for
+from bnlab.codegen.lowering.epilogue import EpilogueWriter, epilogue_of, headers_for
 from bnlab.codegen.lowering.fusion import Group, is_dense, is_small
-from bnlab.codegen.lowering.kernel import Context, Kernel, tasks_for
+from bnlab.codegen.lowering.kernel import Context, KernelBuilder, tasks_for
 from bnlab.codegen.operators.dims import dense_strides, product
 from bnlab.codegen.operators.work import Product
 from bnlab.codegen.program import Launch, Strategy
@@ -25,7 +25,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     cuda = context.target == "cuda"
     if not (is_small if cuda else is_dense)(group.head):
         return ()
-    kernel, real = Kernel(context, group.out.dtype), compute_type(group.out.dtype)
+    kernel, real = KernelBuilder(context, group.out.dtype), compute_type(group.out.dtype)
     lanes = _VECTOR_BYTES // real.itemsize
     kernel.pointer(context.memory[group.layers[0].head.operands[0].tensor], "x")
     layers: list[dict[str, Any]] = []
@@ -37,7 +37,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
         prepare += epilogue.prepare
         k, n = matrix.shape
         name = kernel.pointer(weights, "weights")
-        statements = Writer(kernel, layer.out.shape, layer.out.rank - 1).statements(epilogue.terms)
+        statements = EpilogueWriter(kernel, layer.out.shape, layer.out.rank - 1).statements(epilogue.terms)
         layers.append({"k": k, "n": n, "width": n + -n % lanes, "weights": name, "statements": statements})
     kernel.pointer(context.memory[group.out], "y", written=True)
 

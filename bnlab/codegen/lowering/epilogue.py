@@ -11,7 +11,8 @@ import numpy as np
 
 from bnlab.codegen.expr import Size, ceil_div
 from bnlab.codegen.lowering.fusion import Group, Stage
-from bnlab.codegen.lowering.kernel import COLUMN, ROW, THREADS, Context, Kernel, offset, runs
+from bnlab.codegen.lowering.kernel import COLUMN, ROW, THREADS, Context, KernelBuilder, offset, runs
+from bnlab.codegen.lowering.memory import roles_of
 from bnlab.codegen.operators.dims import Shape, dense_strides
 from bnlab.codegen.operators.work import Map, Normalize, Operand, Tensor, known
 from bnlab.codegen.program import Launch
@@ -21,7 +22,6 @@ _LINE = ("mean", "slope", "offset", "unit")
 # By the bytes of the working type: the powers of two that bring a line back into its range. A mean under the
 # first can't make v - mean overflow.
 _UNITS = {4: (2.0**100, 2.0**-126), 8: (2.0**900, 2.0**-900)}
-_NAMES = {"Gemm": "bias", "Add": "addend", "Sub": "term", "Mul": "factor", "Div": "term", "Clip": "bound"}
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Term:
     @classmethod
     def of(cls, work: Map, slot: int | None = None) -> "Term":
         operands = tuple(None if i == slot else operand for i, operand in enumerate(work.operands))
-        other = _NAMES.get(work.node.op_type, "x")
-        names = tuple("x" if slot is None and i == 0 else other for i in range(len(operands)))
+        names = tuple("x" if slot is None and i == 0 else role for i, role in enumerate(roles_of(work)))
         return cls(work.node.op_type, work.formula, operands, names)
 
 
@@ -66,6 +65,7 @@ def epilogue_of(group: Group, context: Context) -> Epilogue:
                 values[2] = values[2] - bias
                 comment += ", with the layer's bias taken into the mean"
             line = [known(part) for part in _line(values, work.eps, compute_type(work.out.dtype))]
+            context.memory.assign_roles(line, _LINE)
         else:
             line = [Tensor((shape[1],), compute_type(work.out.dtype)) for _ in _LINE]
             result.prepare.append(_line_launch(work, line, context))
@@ -96,13 +96,13 @@ def _line(parameters: Sequence[np.ndarray], eps: float, real: DType) -> list[np.
         shrinks = (scale != 0) & (size < limits.smallest_normal) | (size < 1) & (abs(mean) > up)
         unit = np.select([size > limits.max, shrinks], [up, down], 1.0)
         mean, slope = mean * unit, scale / (std * unit)
-        lost = mean - mean.astype(real)
-        line = [mean, slope, np.where(abs(lost) > 0, bias - lost * slope, bias)]
+        error = mean - mean.astype(real)
+        line = [mean, slope, np.where(abs(error) > 0, bias - error * slope, bias)]
         return [part.astype(real) for part in line + [unit] * bool((unit != 1).any())]
 
 
 def _line_launch(work: Normalize, line: Sequence[Tensor], context: Context) -> Launch:
-    kernel, channels = Kernel(context, work.out.dtype), work.out.shape[1]
+    kernel, channels = KernelBuilder(context, work.out.dtype), work.out.shape[1]
     for name, operand in zip(("scale", "bias", "mean", "var"), work.operands[1:], strict=True):
         kernel.pointer(context.memory[operand.tensor], name)
     for name, part in zip(_LINE, line, strict=True):
@@ -113,13 +113,13 @@ def _line_launch(work: Normalize, line: Sequence[Tensor], context: Context) -> L
 
 
 @dataclass
-class Writer:
+class EpilogueWriter:
     """Prints terms for a kernel whose columns are the axes of `shape` from `split` on.
 
     With `pack`, a CUDA thread has that many neighbouring values: `loads` fetch them, and `lane` picks one.
     """
 
-    kernel: Kernel
+    kernel: KernelBuilder
     shape: Shape
     split: int
     pack: int = 1

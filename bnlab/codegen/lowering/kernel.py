@@ -23,7 +23,7 @@ class Context:
     library: bool
 
 
-class Kernel:
+class KernelBuilder:
     """Collects a kernel's parameters as its text is put together. `dtype` is the type of its result."""
 
     def __init__(self, context: Context, dtype: DType) -> None:

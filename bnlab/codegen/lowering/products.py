@@ -1,10 +1,10 @@
 """Any matrix product: batched, transposed, with sizes and weights that arrive at run time."""
 
 from bnlab.codegen.expr import Size, all_of, ceil_div
-from bnlab.codegen.lowering import maps
-from bnlab.codegen.lowering.epilogue import Term, Writer, epilogue_of, headers_for
+from bnlab.codegen.lowering import elementwise
+from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, headers_for
 from bnlab.codegen.lowering.fusion import Group
-from bnlab.codegen.lowering.kernel import BATCH, THREADS, Context, Kernel, offset, tasks_for
+from bnlab.codegen.lowering.kernel import BATCH, THREADS, Context, KernelBuilder, offset, tasks_for
 from bnlab.codegen.operators.dims import dense_strides, product
 from bnlab.codegen.operators.work import Operand, Product
 from bnlab.codegen.program import Launch, MatrixProduct, Strategy
@@ -27,13 +27,13 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
         a_strides, b_strides = dense_strides((m, k)), b_strides[-2:]
 
     epilogue = epilogue_of(group, context)
-    kernel = Kernel(context, out.dtype)
+    kernel = KernelBuilder(context, out.dtype)
     text: dict[str, object] = {}
     for name, operand, strides in (("a", a, a_strides), ("b", b, b_strides)):
         kernel.pointer(memory[operand.tensor], name)
         start = offset(BATCH, batch, strides[:-2])
         text[name] = [kernel.size(size, operand=True) for size in (start, *strides[-2:])]
-    text["statements"] = Writer(kernel, out.shape, out.rank - 1).statements(epilogue.terms)
+    text["statements"] = EpilogueWriter(kernel, out.shape, out.rank - 1).statements(epilogue.terms)
     kernel.pointer(memory[out], "y", written=True)
     batches = product(batch)
     text["sizes"] = {name: kernel.size(size) for name, size in {"m": m, "k": k, "n": n}.items()}
@@ -58,7 +58,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     ]
     if group.stages:
         first = Term("Epilogue", "{0}", (Operand.over(work.out, out.shape),), ("product",))
-        launches += [*epilogue.prepare, maps.launch([first, *epilogue.terms], out, context)]
+        launches += [*epilogue.prepare, elementwise.launch([first, *epilogue.terms], out, context)]
         memory.release(work.out)
     large = all_of(m * k * n >= _LIBRARY_FROM[context.target])
     return Strategy(

@@ -2,7 +2,7 @@
 
 from bnlab.codegen.expr import Size, all_of, any_of, ceil_div
 from bnlab.codegen.lowering.fusion import Group
-from bnlab.codegen.lowering.kernel import COLUMN, ROW, Context, Kernel, offset, runs, tasks_for
+from bnlab.codegen.lowering.kernel import COLUMN, ROW, Context, KernelBuilder, offset, runs, tasks_for
 from bnlab.codegen.operators.dims import dense_strides, product
 from bnlab.codegen.operators.work import Mean, Softmax
 from bnlab.codegen.program import Launch, Strategy
@@ -22,7 +22,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     reduced = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
     results, count, strides = product(kept), product(reduced), dense_strides(x.shape)
 
-    kernel = Kernel(context, x.dtype)
+    kernel = KernelBuilder(context, x.dtype)
     kernel.pointer(context.memory[x], "x")
     kernel.pointer(context.memory[work.out], "y", written=True)
     start, at = offset(ROW, kept, strides), offset(COLUMN, reduced, strides)
@@ -34,7 +34,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     log = isinstance(work, Softmax) and work.log
 
     def launch(name: str, grid: Size, team: int) -> tuple[Launch]:
-        headers = ["sums.h"] * (x.dtype == FLOAT64) + ["model/team.h"] * (team > 1)
+        headers = ["sums.h"] * (x.dtype == FLOAT64) + ["model/block_reduce.h"] * (team > 1)
         return (kernel.launch(template, name, grid, _THREADS, headers, team=team, log=log, **text),)
 
     if context.target == "cpp":

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bnlab.codegen.expr import Expr
-from bnlab.codegen.lowering import dense, maps, normalization, products, reductions, splices
+from bnlab.codegen.lowering import copies, dense, elementwise, normalization, products, reductions
+from bnlab.codegen.lowering.formula import formula_of
 from bnlab.codegen.lowering.fusion import Group, group
 from bnlab.codegen.lowering.kernel import Context
-from bnlab.codegen.lowering.memory import Memory
+from bnlab.codegen.lowering.memory import Memory, roles_of
 from bnlab.codegen.operators.work import Map, Node, Normalize, Operand, Product, Splice, Tensor, Train, Work
 from bnlab.codegen.plain import strategies as plain_strategies
 from bnlab.codegen.program import Program, Step, Strategy, Target
@@ -47,8 +48,11 @@ def schedule(
     steps = []
     for each in groups:
         title = " + ".join(node.op_type for node in each.nodes)
+        for item in each.work:
+            context.memory.assign_roles([operand.tensor for operand in item.operands], roles_of(item))
         strategies = (plain_strategies if plain else _strategies)(each, context)
-        steps.append(Step(title, strategies, tuple(node.name for node in each.nodes)))
+        nodes = tuple(node.name for node in each.nodes)
+        steps.append(Step(title, strategies, nodes, formula_of(each, context.memory)))
         for tensor in (*each.writes, *each.reads):
             if last_use[tensor] is each:
                 context.memory.release(tensor)
@@ -59,11 +63,11 @@ def schedule(
 def _strategies(each: Group, context: Context) -> tuple[Strategy, ...]:
     match each.head:
         case Map():
-            return maps.strategies(each, context)
+            return elementwise.strategies(each, context)
         case Normalize() | Train():
             return normalization.strategies(each, context)
         case Splice():
-            return splices.strategies(each, context)
+            return copies.strategies(each, context)
         case Product():
             return dense.strategies(each, context) or products.strategies(each, context)
     return reductions.strategies(each, context)

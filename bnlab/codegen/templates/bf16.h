@@ -8,7 +8,7 @@ struct __nv_bfloat16 { unsigned short bits; };
 
 // A bfloat16 is the top half of a float. This rounds it to nearest, ties to even.
 template <class Bits> FORMULA Bits rounded(Bits bits) { return bits + 0x7fff + (bits >> 16 & 1); }
-// Rounding could carry a NaN's low bits up into a number, so they go first.
+// Clears a NaN's low bits, which rounding could carry up until the NaN became a number.
 template <class V> FORMULA V plain_nan(V v) { return v == v ? v : __builtin_nanf("") - V{}; }
 FORMULA float plain_nan(float v) {  // with a mask, which GCC vectorises more readily than a choice
   const unsigned nan = -unsigned(v != v);

@@ -13,7 +13,7 @@ struct Bound {
 {% endfor %}
 };
 
-// One copy for each kernel, however many steps use it.
+// Runs KERNEL for each task, on the threads. It isn't inlined, so steps that share a kernel share its machine code.
 template <auto KERNEL, class... Arguments>
 static __attribute__((noinline)) void launch(const Bound* bound, long long tasks, Arguments... arguments) {
   const auto each = [&](long long task) { KERNEL(arguments..., task, tasks); };
@@ -22,6 +22,7 @@ static __attribute__((noinline)) void launch(const Bound* bound, long long tasks
     bound->parallel_for([](void* context, long long task) { (*(decltype(&each))context)(task); }, (void*)&each, tasks);
 }
 
+// Memory for one call's intermediate values: on the stack if it is small, and aligned to a cache line.
 struct Scratch {
   char small[1 << 14];
   void* large;
@@ -48,6 +49,8 @@ struct Scratch {
   const auto* {{ buffer.name }} = bound->{{ buffer.name }};
 {% endfor %}
 {% if host.scratch %}
+
+  // Lay the scratch buffers end to end, each rounded up to 256 bytes.
 {% for line in host.scratch_declarations %}
   {{ line }}
 {% endfor %}
@@ -59,17 +62,17 @@ struct Scratch {
 {% endif %}
 {% for step in host.steps %}
 
-  // {{ step.title }}
+  // Step {{ loop.index }}, {{ step.title }}
 {% for line in step.declarations %}
   {{ line }}
 {% endfor %}
 {% for branch in step.branches %}
-  {{ branch.opening }}  // {{ branch.name }}
+  {{ branch.opening }}  // {{ branch.name }}: {{ branch.why }}
 {% for call in branch.calls %}
 {% if call.name and not call.grid %}
     {{ call.name }}({{ call.args | wrap_arguments(8) }});
 {% elif call.name %}
-    launch<{{ call.name }}>(bound, {{ call.grid[0] }}, {{ call.args | wrap_arguments(8) }});
+    launch<{{ call.name }}>({{ (["bound", call.grid[0]] + call.args) | wrap_arguments(8) }});
 {% else %}
     if (bound->matrix_product({{ call.args | join(", ") }})) return 2;
 {% endif %}

@@ -1,31 +1,30 @@
-// V neighbouring values, which move in one access: 16 bytes, where the data allows.
+// A pack is V neighbouring values that move in one access, as one word of up to 16 bytes.
 template <class T, int V> struct alignas(sizeof(T) * V) Pack { T at[V]; };
+template <int BYTES> struct Word { using Type = uint4; };
+template <> struct Word<8> { using Type = unsigned long long; };
+template <> struct Word<4> { using Type = unsigned; };
+template <> struct Word<2> { using Type = unsigned short; };
 
-template <int BYTES> struct Raw { using Type = uint4; };
-template <> struct Raw<8> { using Type = unsigned long long; };
-template <> struct Raw<4> { using Type = unsigned; };
-template <> struct Raw<2> { using Type = unsigned short; };
-
-// Going through raw words keeps the compiler from splitting the access.
+// Going through a word keeps the compiler from splitting the access.
 template <int V, class T> FORMULA Pack<T, V> load_pack(const T* p) {
-  const auto raw = *reinterpret_cast<const typename Raw<sizeof(T) * V>::Type*>(p);
+  const auto word = *reinterpret_cast<const typename Word<sizeof(T) * V>::Type*>(p);
   Pack<T, V> pack;
-  memcpy(&pack, &raw, sizeof pack);
+  memcpy(&pack, &word, sizeof pack);
   return pack;
 }
-template <class T, int V> FORMULA typename Raw<sizeof(T) * V>::Type raw_of(Pack<T, V> pack) {
-  typename Raw<sizeof(T) * V>::Type raw;
-  memcpy(&raw, &pack, sizeof raw);
-  return raw;
+template <class T, int V> FORMULA typename Word<sizeof(T) * V>::Type word_of(Pack<T, V> pack) {
+  typename Word<sizeof(T) * V>::Type word;
+  memcpy(&word, &pack, sizeof word);
+  return word;
+}
+// __stwb is the ordinary store to global memory. An assignment would split a pack of 16-bit values.
+template <class T, int V> FORMULA void store_pack(T* p, Pack<T, V> pack) {
+  __stwb(reinterpret_cast<decltype(word_of(pack))*>(p), word_of(pack));
 }
 template <class T, int V> FORMULA void store_shared(Pack<T, V>& slot, Pack<T, V> pack) {
-  *reinterpret_cast<decltype(raw_of(pack))*>(&slot) = raw_of(pack);
+  *reinterpret_cast<decltype(word_of(pack))*>(&slot) = word_of(pack);
 }
-// __stwb is the ordinary store to global memory, asked for by name: an assignment of halves gets split.
-template <class T, int V> FORMULA void store_pack(T* p, Pack<T, V> pack) {
-  __stwb(reinterpret_cast<decltype(raw_of(pack))*>(p), raw_of(pack));
-}
-// Only the lanes whose bit is set.
+// Stores only the values whose bit is set in `lanes`.
 template <class T, int V> FORMULA void store_lanes(T* p, Pack<T, V> pack, unsigned lanes) {
   if (lanes == (1u << V) - 1) return store_pack(p, pack);
 #pragma unroll

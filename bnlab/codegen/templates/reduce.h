@@ -1,5 +1,5 @@
 // Adds across the lanes of a warp that are a multiple of `stride` apart. All of them get the total.
-// A Total is Sums<double> or Centred.
+// A Total holds two or four doubles.
 template <class Total> FORMULA Total warp_sum(Total sums, int stride = 1) {
   for (int distance = 16; distance >= stride; distance /= 2) {
     const auto other = [=](double own) { return __shfl_xor_sync(0xffffffffu, own, distance); };

@@ -1,13 +1,12 @@
 {% if target == "cuda" %}
 #define FORMULA __device__ __forceinline__
-#define RARE __device__ __forceinline__  // a call would need a stack
+#define RARE __device__ __forceinline__  // for paths that are seldom taken; inline too, as a call would need a stack
 #define SIZES __host__ __device__ inline
 {% else %}
 #define FORMULA static inline __attribute__((always_inline))
-#define RARE static __attribute__((noinline, cold, unused))
+#define RARE static __attribute__((noinline, cold, unused))  // for paths that are seldom taken
 #define SIZES static inline
 {% endif %}
-
 SIZES long long smaller(long long a, long long b) { return a < b ? a : b; }
 SIZES long long larger(long long a, long long b) { return a > b ? a : b; }
 SIZES long long ceil_div(long long a, long long b) { return b > 1 ? (a + b - 1) / b : a; }
@@ -16,15 +15,14 @@ SIZES long long ceil_pow2(long long a) {
   while (power < a) power *= 2;
   return power;
 }
-
-// widen: from the stored type to the type that arithmetic is done in. narrow<T>: back again.
+// From the stored type to the type that arithmetic is done in: float for 16-bit types.
 FORMULA float widen(float v) { return v; }
 FORMULA double widen(double v) { return v; }
 template <class T> struct Stored {
   template <class Real> {{ "static FORMULA" if target == "cuda" else "FORMULA" }} T from(Real v) { return T(v); }
 };
+// Rounds a result to the stored type T.
 template <class T, class Real> FORMULA T narrow(Real v) { return Stored<T>::from(v); }
-
 {% if target == "cuda" %}
 FORMULA float magnitude(float v) { return fabsf(v); }
 FORMULA double magnitude(double v) { return fabs(v); }
@@ -41,7 +39,6 @@ FORMULA float exponential(float v) { return __builtin_expf(v); }
 FORMULA double exponential(double v) { return __builtin_exp(v); }
 FORMULA float hyperbolic_tangent(float v) { return __builtin_tanhf(v); }
 FORMULA double hyperbolic_tangent(double v) { return __builtin_tanh(v); }
-
 template <class To, class From> FORMULA To same_bits(From from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof to);

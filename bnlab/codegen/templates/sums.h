@@ -4,7 +4,7 @@ template <class V> FORMULA void carry(V& total, V& run) {
   const V sum = total + run, error = run - (sum - total);
   total = sum, run = error - error == 0 ? error : V{};  // an infinite sum must not turn into NaN
 }
-[[maybe_unused]] constexpr int PRODUCT_RUN = 256;  // a matrix product's terms in a run
+constexpr int PRODUCT_RUN = 256;  // a matrix product's terms in a run
 
 // term(first) + term(first + STEP) + ..., short of `end`.
 template <int STEP = 1, class Term> FORMULA double long_sum(long long first, long long end, Term term) {
@@ -18,7 +18,7 @@ template <int STEP = 1, class Term> FORMULA double long_sum(long long first, lon
   return total + run;
 }
 
-// The same with runs of one term: slower, but little code for a path that is seldom taken.
+// term(0) + ... + term(count - 1) by Kahan's method: slow, but little code for a path that is seldom taken.
 template <class Term> FORMULA double rare_sum(long long count, Term term) {
   double total = 0, run = 0;
 {% if target == "cuda" %}

@@ -1,14 +1,14 @@
 // Both training passes reduce a channel to two sums:
 //   forward:  first = sum(x - shift),  second = sum((x - shift)^2)
 //   backward: first = sum(dy),         second = sum(dy * (x - mean)), with the mean rounded as x is
-// A short run of values is summed in the working type; all that follows is in double.
+// A short run of values is summed in Real, the working type. Runs are added up in double.
 template <class V> struct alignas(16) alignas(V) Sums { V first, second; };
 
 template <class V> FORMULA Sums<V> operator+(Sums<V> a, Sums<V> b) {
   return {a.first + b.first, a.second + b.second};
 }
 
-// Sums that fail both of these tests have left the range of Real, and are taken again.
+// Whether sums neither overflowed Real nor lost digits to underflow. If not, they are taken again, unless truly zero.
 template <class Real, class Sum> FORMULA bool in_range(Sums<Sum> sums) {
   return is_finite(sums.first + sums.second) & (magnitude(sums.second) >= Range<Real>::SMALLEST * 0x1p26f);
 }

@@ -1,11 +1,10 @@
 // 32-byte vectors, which the compiler maps to AVX or to pairs of SSE or NEON registers.
-// load and store convert between the stored type and Floats or Doubles, at any alignment.
 #pragma GCC diagnostic ignored "-Wpsabi"  // no vector crosses a library's boundary
 typedef float Floats __attribute__((vector_size(32)));
 typedef double Doubles __attribute__((vector_size(32)));
 template <class V> constexpr int LANES = sizeof(V) / sizeof(V{}[0]);
 
-template <class V, class Real> FORMULA V splat(Real v) { return v - V{}; }
+template <class V, class Real> FORMULA V splat(Real v) { return v - V{}; }  // v in every lane
 FORMULA double lane_sum(Doubles v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 FORMULA double lane_sum(Floats v) { return lane_sum(Doubles{v[0], v[1], v[2], v[3]} + Doubles{v[4], v[5], v[6], v[7]}); }
 template <class V> FORMULA V exponential(V v) {
@@ -22,7 +21,7 @@ template <class V> FORMULA V read_bytes(const void* from) {
   __builtin_memcpy(&v, from, sizeof v);
   return v;
 }
-// A streaming store goes round the cache, and so saves reading the line that it overwrites.
+// A streaming store goes round the cache, and so saves reading the cache line that it overwrites.
 // It needs an aligned address, and finish_streaming() before another thread reads it.
 template <class V> FORMULA void write_bytes(void* to, V v, bool stream) {
 #ifdef __AVX__
@@ -41,13 +40,14 @@ template <class T> FORMULA void prefetch(const T* p, long long count) {
   for (long long byte = 0; byte < count * int(sizeof(T)); byte += 64) __builtin_prefetch((const char*)p + byte);
 }
 
+// load and store convert between the stored type and Floats or Doubles, at any alignment.
 FORMULA Floats load(const float* p) { return read_bytes<Floats>(p); }
 FORMULA Doubles load(const double* p) { return read_bytes<Doubles>(p); }
 FORMULA void store(float* p, Floats v, bool stream = false) { write_bytes(p, v, stream); }
 FORMULA void store(double* p, Doubles v, bool stream = false) { write_bytes(p, v, stream); }
 {% if halves %}
 
-// Halves. GCC makes poor code of the portable forms, so x86 gets its instructions by name.
+{# GCC makes poor code of the portable conversions, so x86 gets its instructions by name. #}
 typedef unsigned short Shorts __attribute__((vector_size(16)));
 typedef unsigned Words __attribute__((vector_size(32)));
 {% endif %}
@@ -95,7 +95,7 @@ FORMULA void store(__nv_bfloat16* p, Floats v) {
 }
 {% endif %}
 
-// The first `count` lanes only; the others load as zero.
+// Loads the first `count` lanes only; the others are zero.
 template <class T> FORMULA auto load_part(const T* p, long long count) {
   T lanes[8] = {};
   __builtin_memcpy(lanes, p, count * sizeof(T));

@@ -6,9 +6,9 @@ Short planes are treated as columns, with one line for each position in a sample
 
 from collections.abc import Iterator
 
-from bnlab.codegen.batchnorm.cpu.columns import Columns
-from bnlab.codegen.batchnorm.cpu.family import PAIR
-from bnlab.codegen.batchnorm.cpu.planes import Planes
+from bnlab.codegen.batchnorm.cpu.columns import CpuColumns
+from bnlab.codegen.batchnorm.cpu.planes import CpuPlanes
+from bnlab.codegen.batchnorm.cpu.scheduler import PAIR
 from bnlab.codegen.batchnorm.job import Job
 from bnlab.codegen.expr import all_of, any_of, equal
 from bnlab.codegen.program import Strategy
@@ -19,6 +19,6 @@ def strategies(job: Job) -> Iterator[Strategy]:
     # Summing by column costs a little for each position, and by plane a little for each sample.
     many_samples = all_of(inner < 2 * PAIR, outer >= inner * 5) if job.variant.needs_sums else 0
     by_column = any_of(inner < PAIR, many_samples)
-    for family, fits in ((Planes, equal(by_column, 0)), (Columns, by_column)):
+    for scheduler, fits in ((CpuPlanes, equal(by_column, 0)), (CpuColumns, by_column)):
         if fits != 0:
-            yield from family(job).strategies(fits)
+            yield from scheduler(job).strategies(fits)

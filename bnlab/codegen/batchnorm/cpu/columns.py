@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from bnlab.codegen.batchnorm.cpu.family import PAIR, Family
+from bnlab.codegen.batchnorm.cpu.scheduler import PAIR, CpuScheduler
 from bnlab.codegen.expr import (
     Size,
     all_of,
@@ -24,7 +24,7 @@ STRIP = 1024  # columns whose running sums stay in the first-level cache
 ROW = 256  # values; narrower samples are joined into rows
 
 
-class Columns(Family):
+class CpuColumns(CpuScheduler):
     name = "columns"
 
     @cached_property
@@ -36,11 +36,13 @@ class Columns(Family):
         """Samples in a row: enough to make whole pairs, if they are narrow and many."""
         samples = named("whole_row", copies_to_fill(self.width, PAIR))
         worthwhile = all_of(samples * self.width <= ROW, self.job.shape.outer >= samples * 64)
-        return named("fold", select(worthwhile, samples, 1))
+        return named("fold", select(worthwhile, samples, 1), "samples that are taken as one row")
 
     @cached_property
     def period(self) -> Size:
-        return named("period", round_up(clamp(self.total, PAIR, ROW), self.width * self.fold))
+        why = f"values after which the lines repeat: whole rows, and about {ROW} if there are as many"
+        period = round_up(clamp(self.total, PAIR, ROW), self.width * self.fold)
+        return named("period", period, why)
 
     @property
     def entries(self) -> Size:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
-from bnlab.codegen.batchnorm.cpu.family import MAX_TASKS, PAIR, Family
+from bnlab.codegen.batchnorm.cpu.scheduler import MAX_TASKS, PAIR, CpuScheduler
 from bnlab.codegen.expr import (
     Size,
     all_of,
@@ -23,7 +23,7 @@ GROUP_BYTES = 128 * 1024  # of channels, that stay in a core's own cache
 RESIDENT_BYTES = 8 * 1024 * 1024  # of one channel, that stay in the shared cache
 
 
-class Planes(Family):
+class CpuPlanes(CpuScheduler):
     name = "planes"
 
     @property

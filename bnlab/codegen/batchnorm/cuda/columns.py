@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from bnlab.codegen.batchnorm.cuda.family import MAX_DEPTH, PACKS, RESIDENT_THREADS, THREADS, Family
+from bnlab.codegen.batchnorm.cuda.scheduler import (
+    MAX_DEPTH,
+    PACKS,
+    RESIDENT_THREADS,
+    THREADS,
+    WARP,
+    CudaScheduler,
+)
 from bnlab.codegen.batchnorm.job import Job
 from bnlab.codegen.expr import (
     Size,
@@ -13,6 +20,7 @@ from bnlab.codegen.expr import (
     clamp,
     copies_to_fill,
     equal,
+    explained,
     minimum,
     named,
     select,
@@ -24,7 +32,7 @@ APPLY_STRIP = 16  # packs across a block
 LINE, SECTOR = 8, 2  # packs in a cache line, and in the least that memory moves
 
 
-class Columns(Family):
+class CudaColumns(CudaScheduler):
     name = "columns"
 
     @cached_property
@@ -49,7 +57,9 @@ class Columns(Family):
         down = THREADS // across
         grid = (strips * ceil_div(self.rows, down * self.tuning.apply_packs),)
         extra = {**lines, **sizes}
-        return self.launch(job, "apply", extra, grid, (across, down), across * self.lanes * self.line_bytes)
+        why = f"a {self.line_bytes}-byte line for each column of a strip"
+        table_bytes = explained("table_bytes", across * self.lanes * self.line_bytes, why)
+        return self.launch(job, "apply", extra, grid, (across, down), table_bytes)
 
     def resident(self) -> tuple[Launch, Size, Size]:
         # The narrowest strip that reads whole 32-byte sectors, or wider if that leaves blocks to spare.
@@ -59,7 +69,8 @@ class Columns(Family):
         threads = clamp(ceil_pow2(ceil_div(self.rows, PACKS)) * across, 64, RESIDENT_THREADS)
         threads = named("threads", threads)
         depth = named("depth", ceil_div(self.rows, threads // across))
-        tables = across * self.lanes * (threads // 32 * (8 * self.total_doubles) + self.line_bytes)
+        # For each column: each warp's sums, in doubles, and the line.
+        tables = across * self.lanes * (threads // WARP * (8 * self.total_doubles) + self.line_bytes)
         kept = self.kept(depth, threads, tables)
         launch = self.launch(
             self.job,
@@ -67,8 +78,9 @@ class Columns(Family):
             {**sizes, "depth": depth, "kept": kept},
             (strips,),
             (across, threads // across),
-            tables + kept * threads * self.held_bytes,
+            explained("stash_bytes", tables + kept * threads * self.held_bytes, "sums, lines and kept packs"),
         )
+        # Few strips leave multiprocessors idle. Only if they are short is that cheaper than a split.
         busy = depth <= select(strips * 3 >= SMS, 16, 2 * PACKS)
         return launch, all_of(equal(self.repeat, 1), depth <= MAX_DEPTH), all_of(kept * 2 >= depth, busy)
 
@@ -79,5 +91,8 @@ class Columns(Family):
         parts = splits * self.repeat
         partial = Buffer("partial", FLOAT64, self.total_doubles * self.job.shape.channels * parts, "scratch")
         extra = {"partial": partial, **sizes, "depth": ceil_div(self.rows, splits * down), "splits": splits}
-        shared = across * (self.lanes * THREADS // 32 * 8 * self.total_doubles)
+        column_bytes = THREADS // WARP * 8 * self.total_doubles
+        shared = explained(
+            "sum_bytes", across * (self.lanes * column_bytes), "each warp's sums of each column"
+        )
         return self.launch(self.job, "sum", extra, (strips * splits,), (across, down), shared), partial, parts

@@ -1,13 +1,14 @@
 {% import "batchnorm/passes.j2" as passes with context %}
 {% import "batchnorm/packs.j2" as packs with context %}
-// The tensor is `rows` rows of `width` values. A thread keeps to V columns, whose lines stay in registers.
-{{ packs.signature(threads) }}
-  constexpr int V = {{ V }}, U = {{ U }};
+// Applies each channel's line to its columns, in `rows` rows of `width` values. A block takes some rows of one
+// strip of columns. A thread keeps to V columns, so their lines stay in its registers.
+{{ packs.body() }}
   extern __shared__ __align__(16) unsigned char shared[];
-  Line<Real>* const of_column = reinterpret_cast<Line<Real>*>(shared);
+  Line<Real>* const column_lines = reinterpret_cast<Line<Real>*>(shared);
 
+  // Find this thread's columns, and the first of its U rows.
 {% if job.needs_sums %}
-  // Backwards, because the end of the tensor is what the sums left in the cache.
+  // Blocks go backwards, because the end of the tensor is what the sums left in the cache.
   const unsigned block = gridDim.x - 1 - blockIdx.x;
 {% else %}
   const unsigned block = blockIdx.x;
@@ -18,6 +19,7 @@
   const auto inside = [&](int u) { return column < width && row + u * blockDim.y < rows; };
   const auto offset = [&](int u) { return (row + u * blockDim.y) * width + column; };
 
+  // Start the loads first, so that they are on their way while the lines are {{ "fetched" if job.needs_sums else "worked out" }}.
 {{ packs.wait(true) }}  {{ packs.declare(job.reads) }}
 #pragma unroll
   for (int u = 0; u < U; ++u)
@@ -25,15 +27,16 @@
       {{ packs.load(job.reads, "offset(u)") | trim | indent(6) }}
     }
 
-  // Stored by lane, then by thread, so that reading them back meets no bank conflict.
+  // Thread j gets the line of the strip's column j. Their order in shared memory avoids bank conflicts below.
   const unsigned j = threadIdx.y * blockDim.x + threadIdx.x;
-{{ packs.wait(false) }}  bool extreme = false;
-  if (j < blockDim.x * V) {
+{{ packs.wait(false) }}{{ "  bool extreme = false;\n" if job.may_be_extreme }}  if (j < blockDim.x * V) {
     const long long c = (first_column + j) % channels;
-    const Line<Real> line = {{ packs.line }};
-    of_column[j % V * blockDim.x + j / V] = line, extreme = is_extreme(line);
+    const Line<Real> line = {{ packs.line | indent(4) }};
+    column_lines[j % V * blockDim.x + j / V] = line;
+{% if job.may_be_extreme %}
+    extreme = is_extreme(line);
   }
-  if (__syncthreads_or(extreme)) {
+  if (__syncthreads_or(extreme)) {  // Rare: the whole block takes the slow path, one value at a time.
 #pragma unroll 1
     for (int e = 0; e < U * V && inside(e / V); ++e) {
       const long long i = offset(e / V) + e % V, c = (column + e % V) % channels;
@@ -42,10 +45,15 @@
     }
     return;
   }
+{% else %}
+  }
+  __syncthreads();
+{% endif %}
+
+  // Apply the lines, and store each pack of results in one access.
   Line<Real> line[V];
 #pragma unroll
-  for (int k = 0; k < V; ++k) line[k] = of_column[k * blockDim.x + threadIdx.x];
-
+  for (int k = 0; k < V; ++k) line[k] = column_lines[k * blockDim.x + threadIdx.x];
 #pragma unroll
   for (int u = 0; u < U; ++u)
     if (inside(u)) {

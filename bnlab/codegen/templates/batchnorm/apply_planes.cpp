@@ -1,5 +1,5 @@
 {% import "batchnorm/vectors.j2" as vectors with context %}
-// A task takes a stretch of the flat tensor.
+// {{ job.title }}: applies each channel's line to its planes, which are runs of `inner` values.
 {{ vectors.signature() }}
   {{ vectors.may_stream() }}
 {% if job.needs_sums %}
@@ -7,11 +7,14 @@
 {% endif %}
   {{ vectors.sweep() | trim | indent(2) }}
 
+  // A task takes one stretch of the flat tensor, in whole cache lines.
   const long long share = ceil_div(total, tasks * 64) * 64, begin = task * share, plane = begin / inner;
-  if (*any_extreme) {
+{% if job.may_be_extreme %}
+  if (*any_extreme) {  // Rare: the slow path, one value at a time.
     {{ vectors.write_extreme("begin", "smaller(begin + share, total)") | indent(4) }}
     return;
   }
+{% endif %}
   if (begin < total) sweep(begin, smaller(begin + share, total), plane % channels, (plane + 1) * inner, stream);
   finish_streaming(stream);
 }

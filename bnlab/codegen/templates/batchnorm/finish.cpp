@@ -2,13 +2,16 @@
 {% import "batchnorm/vectors.j2" as vectors with context %}
 {% set merged = "partial[{index} * stride + c]" %}
 {% if job.needs_sums %}
-// Adds up the partial sums, always in the same order, and works out each channel's results.
+// {{ job.name }}, between the passes: works out each channel's results from its partial sums{{ ", for columns" if columns }}.
 {% else %}
-// Works out each channel's line once.
+// {{ job.name }}: works out each {{ "column" if columns else "channel" }}'s line once, in double.
+{% endif %}
+{% if job.writes %}
+// `lines` holds the means, then the slopes and so on, each `pitch` after the last.
 {% endif %}
 {{ vectors.signature() }}
 {% if job.needs_sums %}
-  // A part has an array for each of its sums.
+  // Add every part to the first, always in the same order. A part has an array for each of its sums.
   for (long long part = 1; part < parts; ++part)
 #pragma GCC ivdep
     for (long long c = 0; c < channels; ++c) {
@@ -16,22 +19,23 @@
                         {{ vectors.total(vectors.part("part", "c")) }};
       {{ vectors.save_total(merged) }}
     }
-{% if job.forward and job.narrow %}
+{% if job.forward and job.below_float64 %}
   const T zero = {};
   if (count == 0) x = &zero, inner = 0;  // an empty channel has no first value
 {% endif %}
 
 {% endif %}
-{% if job.writes %}
+{% if job.writes and job.may_be_extreme %}
   int extreme = 0;
 {% endif %}
-{% set checked = job.needs_sums and not job.narrow %}
+{% set checked = job.needs_sums and not job.below_float64 %}
 {% if checked %}
+  // If any channel's sums left the range of double, `careful` sums those channels again.
   int doubtful = 0;
   for (long long c = 0; c < channels; ++c) {
     const auto sums = {{ vectors.total(merged) }};
 {% if not job.forward %}
-    const double centre = widen(mean[c]), inverse = widen(inv_std[c]);
+    const double channel_mean = widen(mean[c]), channel_inv_std = widen(inv_std[c]);
 {% endif %}
     doubtful |= !{{ passes.channel_trusted() }};
   }
@@ -44,7 +48,7 @@
     const auto sums = {{ vectors.total(merged) }};
     {{ passes.fetch() | trim | indent(4) }}
     {{ passes.finish(careful="careful") | trim | indent(4) }}
-{% else %}
+{% elif job.may_be_extreme %}
     const auto terms = {{ passes.given_terms() }};
 {% endif %}
 {% if job.writes %}
@@ -60,12 +64,12 @@
 {% else %}
   }
 {% endif %}
-{% if job.writes %}
+{% if job.writes and job.may_be_extreme %}
   *any_extreme = extreme;
 {% endif %}
 {% if columns and job.writes %}
 
-  // One line a column, repeated to the end of the table. The spare field is room to work in.
+  // Repeat each channel's line for its `inner` columns, then the whole row to the end of the table.
   Real* const spare = lines + {{ vectors.fields | length }} * pitch;
   for (Real* field = lines; field < spare; field += pitch) {
     for (long long c = 0; c < (inner > 1 ? channels : 0); ++c)
@@ -73,10 +77,10 @@
     if (inner != 1) __builtin_memcpy(field, spare, channels * inner * sizeof(Real));
     for (long long filled = channels * inner; 0 < filled && filled < pitch; filled *= 2)
       __builtin_memcpy(field + filled, field, smaller(filled, pitch - filled) * sizeof(Real));
-{% if vectors.brain %}
+{% if vectors.bfloat16 %}
     __builtin_memcpy(spare, field, pitch * sizeof(Real));
     for (long long j = 0; j < pitch; j += W) {  // even columns, then odd ones
-      const Pair<V> pair = dealt((T*)nullptr, load_pair(spare + j));
+      const Pair<V> pair = to_lane_order((T*)nullptr, load_pair(spare + j));
       store(field + j / 2, pair.a), store(field + (pitch + j) / 2, pair.b);
     }
 {% endif %}

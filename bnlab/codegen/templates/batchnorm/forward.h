@@ -1,13 +1,13 @@
 // What a channel's line is made from.
-struct Forward { double mean, inv_std, scale, bias; };
+struct ForwardTerms { double mean, inv_std, scale, bias; };
 
-template <class Real> FORMULA Line<Real> line_from(Forward terms) {
+template <class Real> FORMULA Line<Real> line_from(ForwardTerms terms) {
   const Line<Real> line = line_through<Real>(terms.mean, terms.scale * terms.inv_std, terms.bias);
-  return marked(line, is_lost(line.slope, terms.scale, terms.inv_std) | (magnitude(line.offset) > Range<Real>::LARGE));
+  return mark_extreme(line, left_range(line.slope, terms.scale, terms.inv_std) | (magnitude(line.offset) > Range<Real>::LARGE));
 }
 
 // y in any channel, extreme or not.
-template <class Real> RARE Real normalise(Real x, Forward terms) {
+template <class Real> RARE Real careful_normalise(Real x, ForwardTerms terms) {
   const Line<Real> line = line_from<Real>(terms);
   if (!is_extreme(line)) return normalise(x, line);
   const double unit = magnitude(terms.bias) > Range<double>::LARGE ? 0.5 : 1;  // the bias may undo an overflow

@@ -1,9 +1,9 @@
-// Double data has no digits to spare. So each part keeps a shift of its own, and two parts meet at the mean of
-// both (Chan's method).
-struct alignas(16) Centred { double first, second, count, shift; };
-FORMULA Sums<double> sums_of(Centred part) { return {part.first, part.second}; }
+// For double data there is no wider type to sum in. So each part keeps a shift of its own, and adding two parts
+// moves both to their joint mean (Chan's method).
+struct alignas(16) ShiftedSums { double first, second, count, shift; };
+FORMULA Sums<double> sums_of(ShiftedSums part) { return {part.first, part.second}; }
 
-FORMULA Centred operator+(Centred a, Centred b) {
+FORMULA ShiftedSums operator+(ShiftedSums a, ShiftedSums b) {
   const double count = a.count + b.count, from = a.count > 0 ? a.shift : b.shift;
   const double shift = from + (a.first + b.first + b.count * (b.shift - from)) / (count > 0 ? count : 1);
   const Sums<double> sums = recentre(sums_of(a), a.count, a.shift, shift) + recentre(sums_of(b), b.count, b.shift, shift);
@@ -11,18 +11,18 @@ FORMULA Centred operator+(Centred a, Centred b) {
 }
 
 // A run's pivot is the mean of its first few values. Without the lowest and the highest, no one outlier can drag it off.
-template <class V> struct Sample {
+template <class V> struct PivotSample {
   V sum = {}, low = Range<double>::LARGEST - V{}, high = -Range<double>::LARGEST - V{};
 };
-template <class V> FORMULA void add_sample(Sample<V>& sample, V x) {
+template <class V> FORMULA void add_sample(PivotSample<V>& sample, V x) {
   sample.sum += x, sample.low = x < sample.low ? x : sample.low, sample.high = x > sample.high ? x : sample.high;
 }
-template <class V> FORMULA V trimmed_mean(Sample<V> sample, int count) {
+template <class V> FORMULA V trimmed_mean(PivotSample<V> sample, int count) {
   return (count > 2 ? sample.sum - sample.low - sample.high : sample.sum) * (1.0 / (count > 2 ? count - 2 : count));
 }
 
 // Double has no wider type for squares that overflow or underflow, so the channel is summed again at another scale.
-template <class At> RARE Moments moments_again(Centred sums, long long count, double eps, At x) {
+template <class At> RARE Moments moments_again(ShiftedSums sums, long long count, double eps, At x) {
   const bool tiny = is_finite(sums.second) && magnitude(sums.shift) < 0x1p-400;
   const double unit = tiny ? 0x1p600 : 0x1p-600, back = tiny ? 0x1p-600 : 0x1p600, start = x(0) * unit;
   const double mean = start + rare_sum(count, [=](long long j) { return x(j) * unit - start; }) / count;

@@ -6,18 +6,18 @@
 {% else %}
 // A block sums one of a strip's `splits` parts.
 {% endif %}
-{{ packs.signature(threads) }}
-  constexpr int V = {{ V }}, U = {{ U }};
+{{ packs.body() }}
   extern __shared__ __align__(16) unsigned char shared[];
   using Total = {{ passes.Total }};
-  Total* const of_warp = reinterpret_cast<Total*>(shared);
+  Total* const warp_sums = reinterpret_cast<Total*>(shared);
   const int threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
   const int strip_width = blockDim.x * V, warps = threads / 32;
 {% if resident %}
-  Line<Real>* const of_column = reinterpret_cast<Line<Real>*>(of_warp + warps * strip_width);
-  Pack<T, V>* const stash = reinterpret_cast<Pack<T, V>*>(of_column + strip_width);
+  Line<Real>* const column_lines = reinterpret_cast<Line<Real>*>(warp_sums + warps * strip_width);
+  Pack<T, V>* const stash = reinterpret_cast<Pack<T, V>*>(column_lines + strip_width);
 {% endif %}
 
+  // Find this thread's columns, its first row, and how many rows (`steps`) it has.
   const long long first_column = (long long)(blockIdx.x % unsigned(strips)) * strip_width;
   const long long split = blockIdx.x / unsigned(strips), first_row = split * depth * blockDim.y;
   const long long column = first_column + threadIdx.x * V;
@@ -26,18 +26,19 @@
   const long long start = (first_row + threadIdx.y) * width + column, stride = blockDim.y * width;
   const auto offset = [&](int step) { return start + step * stride; };
 
-  // Thread j finishes the strip's column j.
+  // Thread j will add up the block's sums of the strip's column j. It reads that channel's own values early.
   const bool finishes = thread < strip_width && first_column + thread < width;
-  const long long c = finishes ? (first_column + thread) % channels : 0{{ ", inner = 1" if (job.forward if job.narrow else resident) }};
+  const long long c = finishes ? (first_column + thread) % channels : 0{{ ", inner = 1" if (job.forward if job.below_float64 else resident) }};
   {{ passes.fetch() | trim | indent(2) }}
 
 {% if not resident %}
   let_next_kernel_start();
 {% endif %}
+  // Sum each column in Real, about a pivot: {{ "the mean of its first few values, so that nothing cancels" if job.forward else "the channel's mean" }}.
   Sums<Real> run[V] = {};
   Real pivot[V];
-{% if job.forward and job.narrow %}
-  // The block's sums of a column meet about the column's first value.
+{% if job.forward and job.below_float64 %}
+  // The column's first value is the shift, to which every thread moves its sums.
   const Pack<T, V> origin = load_pack<V>(x + (column < width ? column : 0));
 {% endif %}
 #pragma unroll
@@ -61,14 +62,14 @@
       {{ packs.ask_for("offset(asked)") | trim | indent(6) }}
     }
 {% endif %}
-{% if job.centred %}
+{% if job.shift_per_part %}
     if (step == 0) {
 #pragma unroll
       for (int k = 0; k < V; ++k) {
-        Sample<Real> sample;
+        PivotSample<Real> sample;
 #pragma unroll
         for (int u = 0; u < U; ++u)
-          if (u < steps) add_sample(sample, x_[u].at[k]);
+          if (u < steps) add_sample(sample, x_in[u].at[k]);
         pivot[k] = trimmed_mean(sample, steps < U ? steps : U);
       }
     }
@@ -78,7 +79,7 @@
 #pragma unroll
       for (int k = 0; k < V; ++k)
 #pragma unroll
-        for (int u = 0; u < U; ++u) pivot[k] += u < steps ? widen(x_[u].at[k]) * share : 0;
+        for (int u = 0; u < U; ++u) pivot[k] += u < steps ? widen(x_in[u].at[k]) * share : 0;
     }
 {% endif %}
 #pragma unroll
@@ -88,7 +89,7 @@
         {{ packs.mask() | trim | indent(8) }}
 {% endif %}
 {% if job.has("dresidual") %}
-        {{ packs.store("dresidual", "dy_[u]", "offset(step + u)", none) }}
+        {{ packs.store("dresidual", "dy_in[u]", "offset(step + u)", none) }}
 {% endif %}
 #pragma unroll
         for (int k = 0; k < V; ++k) {{ passes.accumulate("run[k]", packs.value % "x", "pivot[k]", packs.value % "dy") }}
@@ -98,48 +99,50 @@
       }
   }
 
+  // Go on in double, and add up across each warp.
 #pragma unroll
   for (int k = 0; k < V; ++k) {
-    Total sums = {run[k].first, run[k].second{{ ", double(steps), pivot[k]" if job.centred }}};
-{% if job.narrow %}
+    Total sums = {run[k].first, run[k].second{{ ", double(steps), pivot[k]" if job.shift_per_part }}};
+{% if job.below_float64 %}
 {% set about = "widen(origin.at[k])" if job.forward else "pivot[k]" %}
 {% if job.forward %}
     sums = recentre(sums, steps, pivot[k], {{ about }});
 {% endif %}
     if (!{{ passes.trusted("run[k]", "pivot[k] == 0 ? %s : pivot[k]" % about if job.forward else about, passes.magnifies("widen(inv_std[unsigned(column + k) % unsigned(channels)])"), "||\n         ") }}) {
-      sums = {};  // Sum again, in double.
+      sums = {};  // Out of range: sum again, in double.
 #pragma unroll 1
       for (int step = 0; step < steps; ++step)
         {{ passes.add_again("sums", "offset(step) + k", about) }}
     }
 {% endif %}
     sums = warp_sum(sums, blockDim.x);
-    if (thread % 32 < blockDim.x) of_warp[thread / 32 * strip_width + threadIdx.x * V + k] = sums;
+    if (thread % 32 < blockDim.x) warp_sums[thread / 32 * strip_width + threadIdx.x * V + k] = sums;
   }
   __syncthreads();
 
+  // Add up across the warps, always in the same order, {{ "and turn the sums into each channel's results and line" if resident else "and save this part's sums" }}.
 {% if resident %}
   {{ passes.Terms }} own_terms = {};
   bool extreme = false;
 {% endif %}
   if (finishes) {
     Total sums = {};
-    for (int warp = 0; warp < warps; ++warp) sums = sums + of_warp[warp * strip_width + thread];
+    for (int warp = 0; warp < warps; ++warp) sums = sums + warp_sums[warp * strip_width + thread];
 {% if resident %}
     {{ passes.finish("rows") | trim | indent(4) }}
     const Line<Real> line = line_from<Real>(terms);
-    of_column[thread % V * blockDim.x + thread / V] = line, own_terms = terms, extreme = is_extreme(line);
+    column_lines[thread % V * blockDim.x + thread / V] = line, own_terms = terms, extreme = is_extreme(line);
 {% else %}
     // A row may hold the channels several times over, to make it a whole number of packs.
     const long long repeat = (first_column + thread) / channels;
-{% if job.forward and job.narrow %}
+{% if job.forward and job.below_float64 %}
     sums = recentre(sums, block_rows, widen(x[first_column + thread]), shift);
 {% endif %}
     reinterpret_cast<Total*>(partial)[(c * (width / channels) + repeat) * splits + split] = sums;
 {% endif %}
   }
 {% if resident %}
-  if (__syncthreads_or(extreme)) {
+  if (__syncthreads_or(extreme)) {  // Rare: the whole block takes the slow path, one value at a time.
 #pragma unroll 1
     for (long long i = c; finishes && i < rows * width; i += width)
       {{ passes.write_one(job.writes[:1], "own_terms") | trim }}
@@ -147,9 +150,10 @@
   }
   if (steps == 0) return;
 
+  // Apply the lines. The first `kept` packs come back from shared memory, and any others from the tensor.
   Line<Real> line[V];
 #pragma unroll
-  for (int k = 0; k < V; ++k) line[k] = of_column[k * blockDim.x + threadIdx.x];
+  for (int k = 0; k < V; ++k) line[k] = column_lines[k * blockDim.x + threadIdx.x];
   for (int step = 0; step < steps; step += U) {
     {{ packs.declare(job.reads) }}
 #pragma unroll

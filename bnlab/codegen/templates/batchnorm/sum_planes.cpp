@@ -2,21 +2,22 @@
 {% import "batchnorm/vectors.j2" as vectors with context %}
 {% set dy = vectors.gradient ~ ".#" %}
 {% if resident %}
-// A task sums a group of channels and writes their results while they are still in the cache.
+// {{ job.title }}: a task sums a group of channels and writes their results while they are still in the cache.
 {% else %}
-// A task sums one of `splits` parts of a group of channels.
+// {{ job.name }}, first pass: a task sums one of `splits` parts of a group of channels.
 {% endif %}
 {{ vectors.signature() }}
   constexpr int RUN = 2048, PIECES = 32;  // the most values, and pieces, summed in Real before they move to double
-  constexpr int LONG = 1024, BATCH = 32;  // the longest piece; channels with shorter planes go side by side, to read in order
+  constexpr int LONG = 1024;  // the most values in a piece
+  constexpr int BATCH = 32;  // channels with shorter planes that are summed together, so that memory is read in order
 
   const long long count = outer * inner, width = channels * inner, groups = ceil_div(channels, group);
-  const long long ahead = inner < LONG ? width : 2048 / sizeof(T);
+  const long long ahead = inner < LONG ? width : 2048 / sizeof(T);  // how far to prefetch
   const long long first = task % groups * group, last = smaller(first + group, channels);
 {% if resident %}
   const long long begin = 0, end = count;
 {% else %}
-  // A cut never falls within a pair of a plane's start, where the overlap would leave the plane.
+  // Parts are cut at whole pairs from a plane's start. A last, partial pair reaches back, and must stay in its plane.
   const auto cut = [=](long long split) {
     const long long position = smaller(ceil_div(count, splits) * split, count);
     return position - position % inner % W;
@@ -33,7 +34,7 @@
     };
     const long long stop = i + size;
     if (const int left = size % W) {  // The last pair overlaps the one before: count its new lanes only.
-      const auto place = places<V>(x);
+      const auto place = lane_positions<V>(x);
       const auto {{ vectors.both("new_# = place.# >= Real(W - left)") }};
 #pragma GCC unroll 2
       for (int row = 0; row < rows; ++row) {
@@ -70,7 +71,7 @@
       for (int k = 0; k < n; ++k) total[k] = total[k] + Sums<double>{lane_sum(run[k].first), lane_sum(run[k].second)};
     }
   };
-{% if job.forward or job.narrow %}
+{% if job.forward or job.below_float64 %}
   const auto at = [=](long long c, long long position) { return (position / inner * channels + c) * inner + position % inner; };
 {% endif %}
 {% if resident %}
@@ -78,10 +79,12 @@
 {% endif %}
 {% if job.forward %}
   const double share = 1.0 / larger(end - begin, 1);
+  // A channel's pivot is the mean of two pairs: one at its start, and one from just past its middle.
   const auto pair_near = [=](long long position) { return x + at(0, position) - larger(position % inner + W - inner, 0); };
   const T *const early = pair_near(begin), *const late = pair_near(begin + (end - begin) * 5 / 9);
 {% endif %}
 
+  // For each batch of channels: pick pivots, sum about them, and {{ "work out the results and lines" if resident else "save this part's sums" }}.
   for (long long batch = first; batch < last;) {
     const int n = smaller(last - batch, inner < LONG ? BATCH : 1);
     Real pivot[BATCH];
@@ -99,7 +102,7 @@
 {% endif %}
     }
     sum(batch, n, pivot, total);
-{% if job.forward or job.narrow %}
+{% if job.forward or job.below_float64 %}
     for (int k = 0; begin < end && k < n; ++k) {
 {% if job.forward %}
       // Rounding grows with the pivot's distance from the mean. Past 1.7 deviations, sum again about the mean.
@@ -108,7 +111,7 @@
         sum(batch + k, 1, pivot + k, total + k);
       }
 {% endif %}
-{% if job.narrow %}
+{% if job.below_float64 %}
 {% if job.forward %}
       const double shift = widen(x[(batch + k) * inner]);
       const bool trusted = {{ passes.trusted("total[k]", "pivot[k] == 0 ? shift : pivot[k]") }};
@@ -116,7 +119,7 @@
 {% else %}
       const bool trusted = {{ passes.trusted("total[k]", "double(pivot[k])", passes.magnifies("widen(inv_std[batch + k])")) }};
 {% endif %}
-      if (!trusted) {  // Sum again, in double.
+      if (!trusted) {  // Out of range: sum again, in double.
         total[k] = {0, 0};
         for (long long j = begin; j < end; ++j) {
           const long long i = at(batch + k, j);
@@ -128,8 +131,8 @@
 {% endif %}
 #pragma GCC ivdep
     for (long long c = batch; c < batch + n; ++c) {
-{% if job.centred %}
-      const Centred sums = Centred{} + Centred{total[c - batch].first, total[c - batch].second, double(end - begin), pivot[c - batch]};
+{% if job.shift_per_part %}
+      const ShiftedSums sums = ShiftedSums{} + ShiftedSums{total[c - batch].first, total[c - batch].second, double(end - begin), pivot[c - batch]};
 {% else %}
       const Sums<double> sums = {total[c - batch].first, total[c - batch].second};
 {% endif %}
@@ -144,7 +147,7 @@
     batch += n;
   }
 {% if resident %}
-  if (extreme) {
+  if (extreme) {  // Rare: the slow path, one value at a time.
     for (long long row = 0; row < outer; ++row)
       {{ vectors.write_extreme("row * width + first * inner", "row * width + last * inner") | indent(6) }}
     return;
@@ -152,6 +155,7 @@
 
   {{ vectors.may_stream() }}
   {{ vectors.sweep(next="group * inner") | trim | indent(2) }}
+  // Apply the lines, sample by sample.
   for (long long row = 0, size = (last - first) * inner; row < outer; ++row) {
     const long long start = (row * channels + first) * inner, stop = start + size;
 {% if job.has("residual") %}

@@ -27,8 +27,7 @@ for (int step = 0; step < steps; ++step, advance(walk))
 {% else %}
 // A team of blockDim.x threads sums one of a channel's `splits` parts.
 {% endif %}
-{{ packs.signature(threads, blocks) }}
-  constexpr int V = {{ V }}, U = {{ U }};
+{{ packs.body() }}
 {% if resident %}
   extern __shared__ __align__(16) unsigned char shared[];
   Pack<T, V>* const stash = reinterpret_cast<Pack<T, V>*>(shared);
@@ -42,36 +41,39 @@ for (int step = 0; step < steps; ++step, advance(walk))
   let_next_kernel_start();
 {% endif %}
 
-  // The channel's packs are numbered plane by plane, `span` a plane, and dealt round the team.
-  // `room` is what is left of the plane's packs, in values. It is capped where no thread can get to.
+  // Number the channel's packs plane by plane, `plane_packs` to a plane. A thread takes every blockDim.x-th, and
+  // finds the next by adding, as division is slow. `room` counts the values left in the plane; when they run out,
+  // `gap` skips the other channels. To fit an int, `room` starts at 2^30 at most, more than any thread travels.
   struct Walk { long long position; int room; };
   const auto advance = [&](Walk& walk) {
-    walk.position += stride, walk.room -= int(carry);
-    if (walk.room <= 0) walk.position += jump, walk.room += int(full);
+    walk.position += stride, walk.room -= int(stride_in_plane);
+    if (walk.room <= 0) walk.position += gap, walk.room += int(plane_room);
   };
 {% if ragged %}
   // A plane starts anywhere within a pack: read from the pack's start, and use the plane's lanes only.
   const auto offset_of = [](Walk walk) { return walk.position & -V; };
   const auto lanes_of = [&](Walk walk) {
-    const int lead = int(walk.position) & (V - 1), last = min(max(walk.room + lead - int(span * V - inner), 0), V);
-    return ((1u << last) - 1) & ~0u << (walk.room == int(full) ? lead : 0);
+    const int lead = int(walk.position) & (V - 1), last = min(max(walk.room + lead - int(plane_packs * V - inner), 0), V);
+    return ((1u << last) - 1) & ~0u << (walk.room == int(plane_room) ? lead : 0);
   };
 {% else %}
   const auto offset_of = [](Walk walk) { return walk.position; };
   const auto lanes_of = [](Walk) { return (1u << V) - 1; };
 {% endif %}
+  // This thread starts `at` values into the plane of sample `row`, and has `steps` packs in all.
 {% if resident %}
-  const unsigned first_pack = threadIdx.x, row = first_pack / unsigned(span), at = (first_pack - row * unsigned(span)) * V;
+  const unsigned first_pack = threadIdx.x, row = first_pack / unsigned(plane_packs), at = (first_pack - row * unsigned(plane_packs)) * V;
 {% else %}
-  const long long first_pack = split * depth * blockDim.x + threadIdx.x, row = first_pack / span, at = (first_pack - row * span) * V;
+  const long long first_pack = split * depth * blockDim.x + threadIdx.x, row = first_pack / plane_packs, at = (first_pack - row * plane_packs) * V;
 {% endif %}
-  const Walk start = {(row * channels + c) * inner + at, int(at ? smaller(span * V - at, full - V) : full)};
-  const unsigned left = active ? larger(smaller(outer * span - first_pack, depth * blockDim.x), 0) : 0;
+  const Walk start = {(row * channels + c) * inner + at, int(at ? smaller(plane_packs * V - at, plane_room - V) : plane_room)};
+  const unsigned left = active ? larger(smaller(outer * plane_packs - first_pack, depth * blockDim.x), 0) : 0;
   const int steps = (left + blockDim.x - 1) / blockDim.x;
   {{ passes.fetch() | trim | indent(2) }}
 
+  // Sum the thread's values in Real, about a pivot: {{ "the mean of its first few values, so that nothing cancels" if job.forward else "the channel's mean" }}.
   Sums<Real> run = {};
-  Real pivot = {{ "0" if job.forward else "Real(centre)" }};
+  Real pivot = {{ "0" if job.forward else "Real(channel_mean)" }};
 {% if job.forward %}
   int counted = 0;
 {% endif %}
@@ -93,17 +95,17 @@ for (int step = 0; step < steps; ++step, advance(walk))
 #pragma unroll
     for (int u = 0; u < U; ++u) arrived += __popc(lanes[u]);
     if (counted == 0 && arrived) {
-{% if job.centred %}
-      Sample<Real> sample;
+{% if job.shift_per_part %}
+      PivotSample<Real> sample;
 #pragma unroll
       for (int e = 0; e < U * V; ++e)
-        if (used(e / V, e % V)) add_sample(sample, x_[e / V].at[e % V]);
+        if (used(e / V, e % V)) add_sample(sample, x_in[e / V].at[e % V]);
       pivot = trimmed_mean(sample, arrived);
 {% else %}
 #pragma unroll
       for (int u = 0; u < U; ++u)
 #pragma unroll
-        for (int k = 0; k < V; ++k) pivot += used(u, k) ? widen(x_[u].at[k]) : 0;
+        for (int k = 0; k < V; ++k) pivot += used(u, k) ? widen(x_in[u].at[k]) : 0;
       pivot /= arrived;
 {% endif %}
     }
@@ -116,7 +118,7 @@ for (int step = 0; step < steps; ++step, advance(walk))
         {{ packs.mask() | trim | indent(8) }}
 {% endif %}
 {% if job.has("dresidual") %}
-        {{ packs.store("dresidual", "dy_[u]", "offset[u]", lanes) }}
+        {{ packs.store("dresidual", "dy_in[u]", "offset[u]", lanes) }}
 {% endif %}
         Sums<Real> part = {};
 #pragma unroll
@@ -129,16 +131,17 @@ for (int step = 0; step < steps; ++step, advance(walk))
       }
   }
 
-{% if job.centred %}
-  Centred sums = {run.first, run.second, double(counted), pivot};
+  // Go on in double, and add up across the team.
+{% if job.shift_per_part %}
+  ShiftedSums sums = {run.first, run.second, double(counted), pivot};
 {% else %}
   Sums<double> sums = {run.first, run.second};
 {% endif %}
-{% if job.narrow %}
+{% if job.below_float64 %}
 {% if job.forward %}
   sums = recentre(sums, counted, counted ? pivot : shift, shift);
 {% endif %}
-  if (!{{ passes.trusted("run", "pivot == 0 ? Real(shift) : pivot" if job.forward else "pivot", passes.magnifies("widen(inv_std[c])")) }}) {  // Sum again, in double.
+  if (!{{ passes.trusted("run", "pivot == 0 ? Real(shift) : pivot" if job.forward else "pivot", passes.magnifies("widen(inv_std[c])")) }}) {  // Out of range: sum again, in double.
     sums = {};
     {{ each_value() | indent(4) }}
           {{ passes.add_again("sums", "i", "shift" if job.forward else "pivot") }}
@@ -149,19 +152,21 @@ for (int step = 0; step < steps; ++step, advance(walk))
   if (threadIdx.x == 0) reinterpret_cast<{{ passes.Total }}*>(partial)[c * splits + split] = sums;
 {% else %}
 
-  __shared__ Line<Real> of_team[{{ threads // 32 }}];
-  __shared__ {{ passes.Terms }} all_terms[{{ threads // 32 }}];
+  // One thread turns the sums into the channel's results and its line, and shares the line with its team.
+  __shared__ Line<Real> team_lines[{{ threads // 32 }}];
+  __shared__ {{ passes.Terms }} team_terms[{{ threads // 32 }}];
   if (active && threadIdx.x == 0) {
     {{ passes.finish("outer * inner") | trim | indent(4) }}
-    of_team[threadIdx.y] = line_from<Real>(terms), all_terms[threadIdx.y] = terms;
+    team_lines[threadIdx.y] = line_from<Real>(terms), team_terms[threadIdx.y] = terms;
   }
   __syncthreads();
   if (!active) return;
 
-  const Line<Real> line = of_team[threadIdx.y];
-  if (is_extreme(line)) {
+  // Apply the line. The first `kept` packs come back from shared memory, and any others from the tensor.
+  const Line<Real> line = team_lines[threadIdx.y];
+  if (is_extreme(line)) {  // Rare: the slow path, one value at a time.
     {{ each_value() | indent(4) }}
-          {{ passes.write_one(job.writes[:1], "all_terms[threadIdx.y]") | trim }}
+          {{ passes.write_one(job.writes[:1], "team_terms[threadIdx.y]") | trim }}
     return;
   }
   walk = start;

@@ -1,6 +1,7 @@
 {% import "model/parts.j2" as shared with context %}
 // Fully connected, {{ layers[0].k }} -> {{ layers | map(attribute="n") | join(" -> ") }}. A block of rows goes through every layer while it is in cache.
 {{ shared.opening() }}
+  // Tasks share out units of rows, which are whole register tiles, and take up to a block of them at a time.
   constexpr long long UNIT = {{ unit }}, BLOCK = 4 * UNIT;
   const long long all_rows = {{ rows }}, units = ceil_div(all_rows, UNIT), pieces = units * {{ parts }};
 {% if layers | length > 1 %}
@@ -18,9 +19,12 @@
 {% set source = "x + first * %d" % each.k if loop.first else "hidden[%d]" % (loop.index % 2) %}
 {% set columns = "0, %d" % each.n if parts == 1 else "left, smaller(left + %d, %d)" % (part, each.n) %}
 
+    // Layer {{ loop.index }}: {{ each.k }} -> {{ each.n }}. Each vector of sums `v` is finished in a register.
     layer<V, {{ each.k }}, {{ each.k if loop.first else loop.previtem.width }}, {{ each.n }}>({{ source }}, rows, {{ each.weights }}, {{ columns }},
         [={{ "" if loop.last else ", &hidden" }}](long long i, long long column, V v, [[maybe_unused]] long long count) INLINE {
-      [[maybe_unused]] const long long row = first + i;
+{% if loop.last or "row" in each.statements | join %}
+      const long long row = first + i;
+{% endif %}
 {{ shared.lines(each.statements, 6) }}
 {%- if loop.last %}
       put(y + row * {{ each.n }} + column, v, count);

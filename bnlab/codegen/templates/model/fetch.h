@@ -1,4 +1,4 @@
-// Reads and writes up to one vector: `count` values, `stride` apart. The tests fold where both are constant.
+// Reads up to one vector: `count` values, `stride` apart. The tests fold where both are constant.
 template <class V, class T> FORMULA V fetch(const T* p, long long stride, long long count) {
   if constexpr (sizeof(widen(*p)) == sizeof(V{}[0]))
     if (stride == 1) return count == LANES<V> ? load(p) : load_part(p, count);
@@ -7,6 +7,7 @@ template <class V, class T> FORMULA V fetch(const T* p, long long stride, long l
   for (int k = 0; k < count; ++k) v[k] = widen(p[k * stride]);
   return v;
 }
+// Writes the first `count` lanes of a vector.
 template <class T, class V> FORMULA void put(T* p, V v, long long count) {
   count == LANES<V> ? store(p, v) : store_part(p, v, count);
 }

@@ -2,7 +2,7 @@
 // so neighbouring threads read neighbouring weights. finish(row, column, sum) gets each result.
 template <int K, int N, class Real, class Finish>
 FORMULA void layer(const Real* x, int rows, const Real* __restrict__ weights, Finish finish) {
-  __syncthreads();
+  __syncthreads();  // x must be whole before any thread reads it
   for (int item = threadIdx.x; item < (rows + 3) / 4 * N; item += blockDim.x) {
     const int first = item / N * 4, column = item % N;
     Real sums[4] = {};

@@ -1,5 +1,5 @@
 {% import "model/parts.j2" as parts with context %}
-// Elementwise: {{ "one value" if pack == 1 else "%d neighbouring values" % pack }} a thread.
+// {{ title }}, elementwise: {{ "one value" if pack == 1 else "%d neighbouring values" % pack }} for each thread.
 {{ parts.opening() }}
   const long long rows = {{ rows }}, columns = {{ columns }};
   const long long i = (blockIdx.x * {{ threads }}LL + threadIdx.x){{ " * %d" % pack if pack > 1 else "" }};
@@ -7,7 +7,8 @@
 {% if rows == "1" %}
   [[maybe_unused]] const long long column = i;
 {% else %}
-  [[maybe_unused]] const long long row = i / columns, column = i - row * columns;
+  [[maybe_unused]] const long long row = i / columns;  // a broadcast operand is indexed by row or by column
+  [[maybe_unused]] const long long column = i - row * columns;
 {% endif %}
 {% if pack == 1 %}
   V v;

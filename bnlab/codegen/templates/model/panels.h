@@ -1,4 +1,5 @@
 // A fully connected layer on weights packed in panels: K rows of two vectors each, one panel after another.
+
 template <class V> FORMULA V multiply_add(V a, V b, V sum) {
 #ifdef __FMA__  // by name, since GCC avoids it in running sums on some processors
   if constexpr (LANES<V> == 8) asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

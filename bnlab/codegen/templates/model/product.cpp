@@ -8,6 +8,7 @@
     const long long batch = piece / down, top = piece % down * ROWS;
     for (long long column = 0; column < n; column += LANES<V>) {
       const long long count = smaller(n - column, LANES<V>);
+      // Each load of b serves all the rows. Sums go in runs, so that a long product's rounding doesn't build up.
       V sums[ROWS] = {}, totals[ROWS] = {};
       for (long long front = 0;; front += PRODUCT_RUN) {
         for (long long p = front; p < smaller(front + PRODUCT_RUN, k); ++p) {
@@ -20,6 +21,7 @@
 #pragma GCC unroll {{ rows }}
         for (int i = 0; i < ROWS; ++i) carry(totals[i], sums[i]);
       }
+      // Finish each vector of sums in a register, and store it.
       for (int i = 0; i < ROWS && top + i < m; ++i) {
         const long long row = batch * m + top + i;
         V v = k > PRODUCT_RUN ? totals[i] + sums[i] : sums[i];

@@ -20,15 +20,18 @@ from bnlab.codegen.expr import (
 from bnlab.codegen.program import SHARED_BYTES, SMS, Argument, Buffer, Launch, Strategy
 from bnlab.dtypes import FLOAT64, compute_type
 
+WARP = 32
 THREADS = 256
 RESIDENT_THREADS = 512
-PACKS = 4  # the fewest that are worth a thread
+PACKS = 4  # the fewest packs that are worth a thread
 MAX_DEPTH = 64  # packs that a thread may sum in the working type before rounding shows
-STATIC_SHARED = 2048  # an upper bound on what the kernels declare themselves
+STATIC_SHARED = 2048  # bytes; no kernel's own __shared__ variables take more
 
 
 @dataclass(frozen=True)
-class Family:
+class CudaScheduler:
+    """`lanes` is the values in a pack. If `ragged`, a plane may start anywhere within a pack."""
+
     job: Job
     lanes: int
     ragged: bool
@@ -36,10 +39,7 @@ class Family:
 
     def strategies(self, fits: Size) -> Iterator[Strategy]:
         variant = self.job.variant
-        width = self.lanes * variant.dtype.itemsize
-        access = f"{width}-byte accesses" + (
-            "" if self.lanes > 1 else ", as the data is not whole aligned packs"
-        )
+        access = self.access
         if not variant.needs_sums:
             yield Strategy(self.name, f"one pass; {access}", (self.apply(self.job, {}),), fits)
             return
@@ -51,6 +51,13 @@ class Family:
             yield Strategy("resident", why, (launch,), all_of(fits, self.count > 0, possible), preferred)
         why = f"channels are split over the device, summed, then read again; {self.name}, {access}"
         yield Strategy("split", why, tuple(self.split()), fits)
+
+    @property
+    def access(self) -> str:
+        width = f"{self.lanes * self.job.variant.dtype.itemsize}-byte accesses"
+        if self.lanes == 1:
+            return f"{width}, as the data is not whole aligned packs"
+        return f"{width}, which may cross from one plane into the next" if self.ragged else width
 
     def apply(self, job: Job, lines: Mapping[str, Argument]) -> Launch:
         raise NotImplementedError
@@ -70,11 +77,11 @@ class Family:
         yield launch
         lines = {
             "lines": Buffer("lines", compute_type(variant.dtype), 4 * channels, "scratch"),
-            "found": Buffer("found", FLOAT64, 2 * channels, "scratch"),
+            "reduced": Buffer("reduced", FLOAT64, 2 * channels, "scratch"),
         }
         extra: dict[str, Argument] = {"partial": partial, **(lines if variant.writes else {})}
         extra.update(channels=channels, inner=inner, count=self.count, parts=parts)
-        team = named("finish_team", clamp(ceil_pow2(ceil_div(parts, 2)), 32, THREADS))
+        team = named("finish_team", clamp(ceil_pow2(ceil_div(parts, 2)), WARP, THREADS))
         geometry = (ceil_div(channels, THREADS // team),), (team, THREADS // team)
         names = variant.finish_reads + variant.per_channel
         finish = job.launch("finish.cu", "finish", names, extra, geometry, threads=THREADS)
@@ -112,11 +119,12 @@ class Family:
         ]
 
     def split_depth(self, packs: Size) -> Size:
-        """Packs a thread: few enough to give every multiprocessor several blocks."""
+        """Packs for each thread of a split: few enough to give every multiprocessor several blocks."""
         blocks, most = self.tuning.split_blocks, self.tuning.split_depth
         return named("split_depth", clamp(ceil_div(packs, SMS * (blocks * THREADS)), PACKS, most))
 
     def kept(self, depth: Size, threads: Size, other_bytes: Size) -> Size:
+        """How many of each thread's `depth` packs fit in shared memory between the sums and the results."""
         room = maximum(SHARED_BYTES - STATIC_SHARED - other_bytes, 0)
         return named("kept", minimum(depth, room // (threads * self.held_bytes)))
 
@@ -132,7 +140,8 @@ class Family:
         # Three tensors in flight leave registers for two packs of each.
         packs = min(self.tuning.sum_packs, 2 if len(variant.summed) > 2 else PACKS)
         # With so little in flight, a multiprocessor has the registers to run four blocks at once.
-        light = stage == "sum" and len(variant.summed) == 2 and packs <= 2
+        light = (stage, self.name) == ("sum", "planes") and len(variant.summed) == 2 and packs <= 2
+        roles = {"apply": "last pass" * variant.needs_sums, "sum": "first pass", "resident": "in one launch"}
         suffix = "_ragged" if self.ragged else "_scalar" if self.lanes == 1 else ""
         return job.launch(
             f"{'apply' if stage == 'apply' else 'sum'}_{self.name}.cu",
@@ -140,6 +149,8 @@ class Family:
             names,
             extra,
             geometry,
+            role=roles[stage],
+            access=f"{self.name}, with {self.access}",
             V=self.lanes,
             U=self.tuning.apply_packs if stage == "apply" else packs,
             ahead={"apply": 0, "sum": self.tuning.split_ahead, "resident": self.tuning.resident_ahead}[stage],

@@ -4,7 +4,7 @@ import numpy as np
 
 from bnlab.codegen.expr import Size, ceil_div
 from bnlab.codegen.lowering.fusion import Group
-from bnlab.codegen.lowering.kernel import THREADS, Context, Kernel, tasks_for
+from bnlab.codegen.lowering.kernel import THREADS, Context, KernelBuilder, tasks_for
 from bnlab.codegen.operators.work import Splice
 from bnlab.codegen.program import Strategy
 
@@ -18,7 +18,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     launches = []
     start: Size = 0
     for operand in work.operands:
-        kernel, given = Kernel(context, work.out.dtype), operand.tensor.shape[1]
+        kernel, given = KernelBuilder(context, work.out.dtype), operand.tensor.shape[1]
         kernel.pointer(memory[operand.tensor], "x")
         if work.picks is not None:  # as doubles, which hold any index exactly: buffers are floating-point
             kernel.pointer(memory.constant("picks", work.picks.astype(np.float64)), "picks")

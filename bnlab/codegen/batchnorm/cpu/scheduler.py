@@ -9,6 +9,7 @@ from bnlab.codegen.expr import (
     Size,
     ceil_pow2,
     clamp,
+    explained,
     floor_div,
     maximum,
     minimum,
@@ -24,7 +25,7 @@ MAX_TASKS = 256
 
 
 @dataclass(frozen=True)
-class Family:
+class CpuScheduler:
     job: Job
     name = ""
 
@@ -65,34 +66,39 @@ class Family:
 
     @cached_property
     def tasks(self) -> Size:
+        why = f"fewer than about {TASK_VALUES} values are not worth another thread"
         most = minimum(self.total, MAX_TASKS)  # none for an empty tensor
-        return named("task_count", minimum(ceil_pow2(self.total // TASK_VALUES), most))
+        return named("task_count", minimum(ceil_pow2(self.total // TASK_VALUES), most), why)
 
     def parts(self, groups: Size, depth: Size, limit: int) -> Size:
         """Splits of each of `groups`, whose sums are `depth` terms long."""
-        # A part pays for each of its sums, so it should be deep; but two are better than one.
+        # Saving and merging a part's sums costs time, so a part has 256 terms or more. A second is worth it
+        # from 48 each, since it brings in a second thread.
         most = minimum(floor_div(self.tasks, groups), maximum(depth // 256, minimum(depth // 48, 2)))
-        return named("splits", ceil_pow2(clamp(most, 1, limit)))  # shares out evenly
+        return named("splits", ceil_pow2(clamp(most, 1, limit)))  # a power of two suits the threads
 
     @cached_property
     def past_cache(self) -> Size:
         """Whether the tensors crowd the cache, which has other things to hold as well."""
         variant = self.job.variant
         touched = self.total * (variant.dtype.itemsize * len(variant.reads + variant.writes))
-        return touched * 8 >= CACHE_BYTES * 7
+        why = "whether the tensors' bytes fill 7/8 of the last-level cache"
+        return named("past_cache", touched * 8 >= CACHE_BYTES * 7, why)
 
     @cached_property
     def table(self) -> dict[str, Argument]:
-        # An odd number of cache lines, so that the fields don't compete for the same cache sets.
-        pitch = named("pitch", round_up(self.entries, 32) + 16)
+        why = "values from one field of the lines to the next, padded to spread them over cache sets"
+        pitch = explained("pitch", round_up(self.entries, 32) + 16, why)
         variant = self.job.variant
-        lines = Buffer("lines", compute_type(variant.dtype), 5 * pitch, "scratch")
-        found = Buffer("found", FLOAT64, 2 * pitch, "scratch")
-        return {"lines": lines, "pitch": pitch, **({"found": found} if variant.needs_sums else {})}
+        lines = Buffer("lines", compute_type(variant.dtype), 5 * pitch, "scratch")  # 4 fields and a spare
+        reduced = Buffer("reduced", FLOAT64, 2 * pitch, "scratch")
+        return {"lines": lines, "pitch": pitch, **({"reduced": reduced} if variant.needs_sums else {})}
 
     @cached_property
     def shared_table(self) -> dict[str, Argument]:
         """The table, with the flag by which `finish` tells `apply` that a line is out of range."""
+        if not self.job.may_be_extreme:
+            return self.table
         return {**self.table, "any_extreme": Buffer("any_extreme", FLOAT64, 1, "scratch")}
 
     def finish(self, sums: Mapping[str, Argument]) -> Launch:
@@ -111,7 +117,7 @@ class Family:
     def apply(self) -> Launch:
         variant = self.job.variant
         extra = {**self.shared_table, "total": self.total, **self.sizes, "past_cache": self.past_cache}
-        names = variant.reads + variant.writes + variant.given_terms
+        names = variant.reads + variant.writes + (variant.given_terms if variant.may_be_extreme else ())
         return self.job.launch(f"apply_{self.name}.cpp", self.name, names, extra, ((self.tasks,),))
 
     def split(self) -> Iterator[Launch]:

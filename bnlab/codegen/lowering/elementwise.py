@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from bnlab.codegen.expr import Size, all_of, ceil_div, equal
-from bnlab.codegen.lowering.epilogue import Term, Writer, epilogue_of, headers_for
+from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, headers_for
 from bnlab.codegen.lowering.fusion import Group
-from bnlab.codegen.lowering.kernel import THREADS, Context, Kernel, runs, tasks_for
+from bnlab.codegen.lowering.kernel import THREADS, Context, KernelBuilder, runs, tasks_for
 from bnlab.codegen.operators.dims import product
 from bnlab.codegen.operators.work import Map, Tensor
 from bnlab.codegen.program import ALIGNED, Launch, Strategy
@@ -18,9 +18,9 @@ _ELEMENTS_PER_TASK = 1 << 15
 def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     assert isinstance(group.head, Map)
     terms = [Term.of(group.head), *epilogue_of(group, context).terms]
-    plain = (launch(terms, group.out, context),)
+    unpacked = (launch(terms, group.out, context),)
     if context.target == "cpp":
-        return (Strategy("vectors", "elementwise, a vector at a time", plain),)
+        return (Strategy("vectors", "elementwise, a vector at a time", unpacked),)
     tensors = [group.out, *(operand.tensor for term in terms for operand in term.operands if operand)]
     pack = 16 // max(tensor.dtype.itemsize for tensor in tensors)
     columns = product(group.out.shape[_split(terms, group.out) :])
@@ -31,18 +31,19 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
             (launch(terms, group.out, context, pack),),
             possible=all_of(ALIGNED, equal(columns % pack, 0)),
         ),
-        Strategy("elements", "elementwise; rows aren't whole, aligned 16-byte packs", plain),
+        Strategy("elements", "elementwise; rows aren't whole, aligned 16-byte packs", unpacked),
     )
 
 
 def launch(terms: Sequence[Term], out: Tensor, context: Context, pack: int = 1) -> Launch:
-    kernel, split = Kernel(context, out.dtype), _split(terms, out)
+    kernel, split = KernelBuilder(context, out.dtype), _split(terms, out)
     rows, columns = product(out.shape[:split]), product(out.shape[split:])
-    writer = Writer(kernel, out.shape, split, pack)
+    writer = EpilogueWriter(kernel, out.shape, split, pack)
     statements = writer.statements(terms)
     kernel.pointer(context.memory[out], "y", written=True)
     label = "_".join(dict.fromkeys(term.comment.split(",")[0].lower() for term in terms[:3]))
     text: dict[str, Any] = {
+        "title": " + ".join(term.comment.split(",")[0] for term in terms),
         "statements": statements,
         "rows": kernel.size(rows),
         "columns": kernel.size(columns),
