@@ -1,14 +1,15 @@
 """`model.plan`: what was fused and launched, and why."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from bnlab.codegen import render
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.schedule import Schedule
 from bnlab.codegen.operators.work import Map, Normalize, Product, Train, Work
-from bnlab.codegen.program import Launch, Program
+from bnlab.codegen.program import Launch, Program, Step
 from bnlab.codegen.tracer import Traced
-from bnlab.show import Displayable, Document, Table, Text
+from bnlab.show import Code, Displayable, Document, Table, Text
 
 _LISTED = 12
 
@@ -30,6 +31,16 @@ class PlanStep:
     nodes: tuple[str, ...]
     fusion: str
     choices: tuple[Choice, ...]
+    formula: tuple[str, ...]
+    _program: Program = field(repr=False, compare=False)
+    _step: Step = field(repr=False, compare=False)
+
+    def source(self) -> Code:
+        """This step's kernels, in the back end's language. Their helpers are in `Model.source`."""
+        launches = (launch for _, strategy in self._step.reachable() for launch in strategy.launches)
+        kernels = {launch.function for launch in launches if isinstance(launch, Launch)}
+        text = render.definitions(self._program, kernels) or "// BLAS does this step, so it has no kernel."
+        return Code(f"{text}\n", self._program.target)
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +67,8 @@ class Plan(Displayable):
                 choices.append(Choice(each.name, each.why, tuple(kernels)))
             operators = tuple(node.op_type for node in group.nodes)
             source = makers.get(group.head.operands[0].tensor.memory)
-            steps.append(PlanStep(operators, step.nodes, _fusion(group, source), tuple(choices)))
+            fusion = _fusion(group, source)
+            steps.append(PlanStep(operators, step.nodes, fusion, tuple(choices), step.formula, program, step))
         return cls(
             backend, inputs, tuple(steps), tuple(map(str, traced.ahead)), tuple(map(str, traced.views))
         )
