@@ -17,9 +17,9 @@ dependencies:
   - matplotlib
   - ml_dtypes>=0.5,!=0.7.0
   - nbmake
-  - numpy>=2
+  - numpy>=2.1
   - onnx>=1.19
-  - onnxruntime>=1.22
+  - onnxruntime>=1.24.1
   - pytorch>=2.8
   - safetensors
   - scikit-learn

@@ -46,7 +46,7 @@ def run_layer(layer: Layer, x: Tensor, residual: Tensor | None, activation: str 
             raise LayerError(f"The input is a {type(x).__name__}. Make it a tensor with torch.as_tensor.")
     across_ranks = layer.synchronized and layer.training and sync.has_peers(layer.process_group)
     if not across_ranks and needs_stock(x):
-        return _finish(layer._stock_forward(x), residual, activation)
+        return _finish(StockLayer.forward(layer, x), residual, activation)
     if residual is not None and (
         across_ranks or residual.shape != x.shape or residual.dtype is not x.dtype or needs_stock(residual)
     ):

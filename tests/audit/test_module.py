@@ -212,7 +212,7 @@ def test_nested_outputs_of_any_type(tmp_path):
     def function(x, sign=1):
         return {"y": (x.relu(), None, x), "best": [(sign * x).argmax(1), x > 0]}
 
-    path = export_by_torch(Wrapped(function), [X], tmp_path / "m.onnx")
+    path = bnlab.export(Wrapped(function).eval(), X, tmp_path / "m.onnx")  # 2.8's own exporter fails on None
     assert "agrees in 4 outputs" in bnlab.audit(path, X, Wrapped(function)).findings[0].message
     report = bnlab.audit(path, X, Wrapped(lambda x: function(x, -1)))
     assert [d.ok for d in report.outputs] == [True, True, False, True]
