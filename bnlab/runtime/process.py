@@ -5,13 +5,13 @@ It imports only the standard library, so that a child starts fast.
 
 import os
 import pickle
+import select
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,8 +50,11 @@ class Child:
 
         `timeout` needs one reply to each request: it can't see a message that is already buffered.
         """
-        if timeout is not None and not wait([self.process.stdout], timeout):
-            raise TimeoutError
+        if timeout is not None:
+            poll = select.poll()
+            poll.register(self.process.stdout, select.POLLIN)
+            if not poll.poll(1000 * timeout):
+                raise TimeoutError
         try:
             return pickle.load(self.process.stdout)
         except pickle.UnpicklingError:  # it ended in the middle of a message
