@@ -7,7 +7,7 @@ import pytest
 
 WINDOWS = """
 import os, signal, sys
-import numpy, onnx, platformdirs, rich.console, subprocess, typer, zoneinfo  # these know their real platform
+import multiprocessing.connection, numpy, onnx, platformdirs, rich.console, typer, zoneinfo  # before the lie
 
 sys.platform = "win32"
 for name in "register_at_fork fork sched_getaffinity sysconf killpg setsid RTLD_DEEPBIND".split():
