@@ -8,7 +8,7 @@ import numpy as np
 
 from bnlab import functional
 from bnlab.reproduce.results import Outcome, Row, judge
-from bnlab.zoo import CASES, Case
+from bnlab.zoo import CASES, PublishedCase
 
 DIGITS = 1e-4  # dx is published to five digits
 
@@ -44,7 +44,7 @@ def upstream_inv_var() -> Any:
     return 1 / np.sqrt(np.full(3, 1.25, np.float32) + np.float32(1e-5))
 
 
-def _outputs(case: Case, arguments: dict[str, Any], layout: str, backend: str) -> dict[str, Any]:
+def _outputs(case: PublishedCase, arguments: dict[str, Any], layout: str, backend: str) -> dict[str, Any]:
     if layout == "NCHW":
         return case.run(functional, arguments, backend=backend, poison=True)
     # DAPHNE holds an N x (C*H*W) matrix. Viewed as (N, C, H*W), it is read and written in place.

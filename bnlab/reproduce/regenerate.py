@@ -8,7 +8,7 @@ from typing import Any
 
 from bnlab.reference import Array
 from bnlab.reproduce.models import export_case
-from bnlab.zoo.cases import CASES, Case
+from bnlab.zoo.cases import CASES, PublishedCase
 from bnlab.zoo.models import MODELS
 
 
@@ -25,7 +25,7 @@ def regenerate(root: Path) -> list[Path]:
     return written
 
 
-def _record(case: Case) -> dict[str, Any]:
+def _record(case: PublishedCase) -> dict[str, Any]:
     return {
         "source": case.source,
         "mode": case.mode,

@@ -23,7 +23,7 @@ _MODES = {
 
 
 @dataclass(frozen=True)
-class Case:
+class PublishedCase:
     name: str
     mode: str
     arguments: Mapping[str, Array]
@@ -91,25 +91,25 @@ _ONE_TO_TWELVE = np.resize(np.arange(1, 13), (2, 3, 2, 2))
 CASES = {
     case.name: case
     for case in (
-        Case(
+        PublishedCase(
             "sofie_batchnorm2d",
             "inference",
             _arguments(x=_ONE_TO_EIGHT, scale=[1, 2], bias=[0, 0.5], mean=[0.5, 3], var=[1, 4]),
             model_input=_ONE_TO_EIGHT,
         ),
-        Case(
+        PublishedCase(
             "marabou_linear_bn_linear",
             "inference",
             _arguments(x=[[2, 2, 2]], scale=[1, 0, 1], bias=[1, 2, 3], mean=[0, 0, 0], var=[1, 1, 1]),
             model_input=_fixed([[1, 1]]),
             readout=_fixed([[1, 1, 1]]),
         ),
-        Case(
+        PublishedCase(
             "daphne_train_forward",
             "train",
             _arguments(x=np.resize(np.arange(-3, 6), (2, 3, 3, 3)), scale=[1, 1, 1], bias=[0, 0, 0]),
         ),
-        Case(
+        PublishedCase(
             "daphne_backward",
             "backward",
             _arguments(
@@ -120,7 +120,7 @@ CASES = {
                 inv_std=np.full(3, 1 / np.sqrt(1.25 + 1e-5)),
             ),
         ),
-        Case(
+        PublishedCase(
             "paddle_batch_1025",
             "inference",
             _arguments(

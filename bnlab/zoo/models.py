@@ -1,7 +1,7 @@
 """The two published models, in PyTorch."""
 
 from bnlab.optional import require
-from bnlab.zoo.cases import CASES, Case
+from bnlab.zoo.cases import CASES, PublishedCase
 
 require("torch", "Building the published models")
 
@@ -23,7 +23,7 @@ def marabou_linear_bn_linear() -> nn.Module:
 MODELS = {build.__name__: build for build in (sofie_batchnorm2d, marabou_linear_bn_linear)}
 
 
-def _filled(norm: nn.Module, case: Case) -> nn.Module:
+def _filled(norm: nn.Module, case: PublishedCase) -> nn.Module:
     names = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
     norm.load_state_dict({key: torch.tensor(case.arguments[name]) for key, name in names.items()})
     return norm
