@@ -77,12 +77,21 @@ def widened(array):
     return array if array.dtype.kind in "iub" else array.astype(np.float64)
 
 
-def exact(model, *inputs):
-    """The outputs, with every initializer and input widened to float64."""
+def exact(model, *inputs, stored=None):
+    """The outputs, worked out in float64. With `stored`, each node's result is rounded to that type."""
     wide = onnx.ModelProto()
     wide.CopyFrom(model)
     for tensor in wide.graph.initializer:
         tensor.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name))
+    if stored is not None:
+        del wide.graph.node[:]
+        kind = helper.np_dtype_to_tensor_dtype(stored)
+        for node in model.graph.node:
+            (y,) = node.output
+            wide.graph.node.append(node)
+            wide.graph.node[-1].output[0] = f"{y} exact"
+            wide.graph.node.append(helper.make_node("Cast", [f"{y} exact"], [f"{y} stored"], to=kind))
+            wide.graph.node.append(helper.make_node("Cast", [f"{y} stored"], [y], to=onnx.TensorProto.DOUBLE))
     feeds = {value.name: widened(x) for value, x in zip(wide.graph.input, inputs, strict=True)}
     return ReferenceEvaluator(wide, new_ops=[BatchNormalization]).run(None, feeds)
 

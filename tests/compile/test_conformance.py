@@ -14,6 +14,9 @@ import bnlab
 from bnlab import onnx_backend, peers
 from bnlab.codegen.operators import OPERATORS
 from bnlab.dtypes import FLOATS
+from bnlab.runtime.cuda import nvrtc
+from bnlab.runtime.emulator import backend as emulated
+from bnlab.runtime.emulator.checked import CheckedModule
 from bnlab.verify.comparing.files import load_test_data
 
 
@@ -58,15 +61,16 @@ def side_by_side(cases):
     return helper.make_model(graph, opset_imports=cases[0].model.opset_import)
 
 
-@pytest.mark.parametrize("operator", [*OPERATORS, "Constant"])
-def test_onnx_node_tests(backend, operator):
-    by_opset = {}
-    for case in node_tests()[operator]:
+def check_node_tests(operators, **options):
+    """Returns the compiled models."""
+    by_opset, models = {}, []
+    for case in (case for operator in operators for case in node_tests()[operator]):
         if not exclusion(case):
             by_opset.setdefault(case.model.opset_import[0].version, []).append(case)
     assert by_opset
     for cases in by_opset.values():
-        prepared = onnx_backend.prepare(side_by_side(cases), backend=backend, poison=True)
+        prepared = onnx_backend.prepare(side_by_side(cases), poison=True, **options)
+        models.append(prepared.model)
         outputs = list(prepared.run([a for case in cases for a in arrays_of(case.data_sets[0][0])]))
         for case in cases:
             expected = arrays_of(case.data_sets[0][1])
@@ -75,6 +79,25 @@ def test_onnx_node_tests(backend, operator):
                 Runner.assert_similar_outputs(expected, ours, case.rtol, case.atol)
             except AssertionError as error:
                 pytest.fail(f"{case.name}: {error}")
+    return models
+
+
+@pytest.mark.parametrize("operator", [*OPERATORS, "Constant"])
+def test_onnx_node_tests(backend, operator):
+    check_node_tests([operator], backend=backend)
+
+
+def test_onnx_node_tests_with_plain_kernels(backend, monkeypatch):
+    """The emulator checks every access, too."""
+    monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(load=CheckedModule))
+    models = check_node_tests(node_tests(), backend=backend, plain=True)
+    assert {each.strategy for model in models for step in model.plan for each in step.choices} == {"plain"}
+
+
+def test_nvrtc_compiles_the_plain_kernels_of_the_node_tests():
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
+    for model in check_node_tests(node_tests(), backend="cpu", plain=True):
+        assert "warning" not in nvrtc.build(model.source("cuda"), "sm_75").log
 
 
 def test_the_rest_of_the_adapter():

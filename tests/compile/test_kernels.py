@@ -95,7 +95,7 @@ def test_a_large_bias_cancels_against_the_mean_before_rounding(backend, rng):
     assert np.abs(bnlab.compile(proto, backend=backend)(x) - exact(proto, x)[0]).max() < 1e-5
 
 
-def test_bn_of_every_rank_with_mixed_and_computed_parameters(backend):
+def test_bn_of_every_rank_with_mixed_and_computed_parameters(backend, plain):
     g = Builder(opset=15, dtype=np.float16)
     shapes = [(7,), (7, 3), (2, 3, 5), (2, 3, 4, 5), (2, 3, 2, 3, 2), (1, 3, 2, 1, 2, 3)]
     given, outputs = [], []
@@ -112,23 +112,25 @@ def test_bn_of_every_rank_with_mixed_and_computed_parameters(backend):
         outputs.append(g("BatchNormalization", x, *parameters))
         given += [g.random(*shape), g.random(channels, low=1, high=2).astype(np.float32)]
     proto = g.model(*outputs)
-    assert_close(bnlab.compile(proto, backend=backend, poison=True)(*given), exact(proto, *given))
+    assert_close(
+        bnlab.compile(proto, backend=backend, plain=plain, poison=True)(*given), exact(proto, *given)
+    )
 
 
-def test_casts_round(backend):
+def test_casts_round(backend, plain):
     g = Builder(opset=19)
     x = g.input([3, 11])
     half = g("Cast", x, to=10)
     back = g("CastLike", g("Cast", half, to=11), x)
     proto = g.model(half, g("Sub", back, x), g("Cast", x, to=16))
     value = g.random(3, 11)
-    half, lost, brain = bnlab.compile(proto, backend=backend, poison=True)(value)
+    half, lost, brain = bnlab.compile(proto, backend=backend, plain=plain, poison=True)(value)
     assert np.array_equal(half, value.astype(np.float16))
     assert np.array_equal(lost, half.astype(np.float32) - value)
     assert np.array_equal(brain, value.astype(BFLOAT16))
 
 
-def test_nan_and_infinity_pass_through(backend):
+def test_nan_and_infinity_pass_through(backend, plain):
     g = Builder()
     x = g.input([2, 3])
     bounded = g("Clip", x, np.float32(-1), np.float32(1))
@@ -136,19 +138,19 @@ def test_nan_and_infinity_pass_through(backend):
     value = np.array([[np.nan, np.inf, -200], [-np.inf, 1000, 1000]], np.float32)
     with np.errstate(all="ignore"):
         expected = exact(proto, value)
-    for ours, theirs in zip(bnlab.compile(proto, backend=backend)(value), expected, strict=True):
+    for ours, theirs in zip(bnlab.compile(proto, backend=backend, plain=plain)(value), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-30)
 
 
 @pytest.mark.parametrize(
     ("opset", "attributes", "count"), [(6, {}, 5), (9, {}, 5), (15, {"training_mode": 1}, 3)]
 )
-def test_training_nodes_give_all_their_outputs(backend, opset, attributes, count):
+def test_training_nodes_give_all_their_outputs(backend, plain, opset, attributes, count):
     g = Builder(opset)
     scale, bias, old_mean, old_var = parameters = g.statistics(3)
     x = g.input(["n", 3, 4, 5])
     proto = g.model(*g("BatchNormalization", x, *parameters, outputs=count, momentum=0.75, **attributes))
-    model = bnlab.compile(proto, backend=backend, poison=True)
+    model = bnlab.compile(proto, backend=backend, plain=plain, poison=True)
     value = g.random(6, 3, 4, 5) + 100
     y, mean, var, _ = reference.batch_norm_train(value, scale, bias)
     expected = y, 0.75 * old_mean + 0.25 * mean, 0.75 * old_var + 0.25 * var, mean, var

@@ -17,14 +17,14 @@ def roundings(found, true):
 
 
 @DTYPES
-def test_long_products(backend, dtype):
+def test_long_products(backend, dtype, plain):
     """Constant weights and given ones. One chain would be off by over 1,000 roundings."""
     k, g = 30011, Builder(dtype=dtype)
     rows, columns = g.random(7, 1, low=0.5), g.random(1, 19, low=0.5)
     a, b = rows.repeat(k, 1), columns.repeat(k, 0)
     x = g.input([7, k])
     proto = g.model(g("MatMul", x, b), g("MatMul", g.input([2, 1, "k"]), g.input([2, "k", 19])))
-    model = bnlab.compile(proto, backend=backend, poison=True)
+    model = bnlab.compile(proto, backend=backend, plain=plain, poison=True)
     for length in (k, 255, 256, 257, 512):
         packed, batched = model(a, a[:2, None, :length], np.stack([b[:length]] * 2))
         assert roundings(batched[:, 0], rows[:2].astype(float) * columns * length) < 40
@@ -37,11 +37,11 @@ def test_long_products(backend, dtype):
 
 
 @DTYPES
-def test_long_means_and_softmax(backend, dtype):
+def test_long_means_and_softmax(backend, dtype, plain):
     g = Builder(dtype=dtype)
     x = g.input([2, "n"])
     proto = g.model(g("ReduceMean", x, axes=[1], keepdims=0), g("Softmax", x), g("LogSoftmax", x))
-    model, n = bnlab.compile(proto, backend=backend, poison=True), 200_003
+    model, n = bnlab.compile(proto, backend=backend, plain=plain, poison=True), 200_003
     value = np.repeat(np.array([[-0.7], [-1.1]], dtype), n, 1)
     value[:, 0] = 0
     mean, softmax, logarithm = model(value)
@@ -60,10 +60,10 @@ def test_long_means_and_softmax(backend, dtype):
         assert np.array_equal(model(value)[0], [np.inf, np.nan], equal_nan=True)
 
 
-def test_sigmoid_reaches_the_subnormals(backend):
+def test_sigmoid_reaches_the_subnormals(backend, plain):
     g = Builder()
     value = np.array([-100, -90, -20, 0, 20, 100], np.float32)
-    y = bnlab.compile(g.model(g("Sigmoid", g.input([6]))), backend=backend)(value)
+    y = bnlab.compile(g.model(g("Sigmoid", g.input([6]))), backend=backend, plain=plain)(value)
     np.testing.assert_allclose(y, [1 / (1 + math.exp(-v)) for v in value], rtol=5e-7, atol=3e-45)
 
 

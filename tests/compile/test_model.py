@@ -120,13 +120,13 @@ def test_missing_back_ends_are_named_but_source_needs_none(monkeypatch):
         model(*np.zeros((2, 1, 3, 4), np.float32))
 
 
-def test_names_stay_text(block):
+def test_names_stay_text(plain):
     proto = residual_block(HOSTILE)
     for node in proto.graph.node:
         node.name = HOSTILE + node.name
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = HOSTILE
     proto.graph.input[1].type.tensor_type.shape.dim[0].dim_param = HOSTILE
-    model = bnlab.compile(proto)
+    model, block = (bnlab.compile(each, plain=plain) for each in (proto, residual_block()))
     assert all(model.source(target) == block.source(target) for target in ("cuda", "cpp"))
     assert "<script>" not in model._repr_html_()
     assert "[/red]" in str(model.plan)
@@ -153,13 +153,13 @@ def test_a_value_with_another_reader_is_stored_and_dead_nodes_are_dropped():
     assert "no other reader" in bnlab.compile(proto).plan[1].fusion
 
 
-def test_outputs_alias_nothing_and_inputs_are_left_alone(backend):
+def test_outputs_alias_nothing_and_inputs_are_left_alone(backend, plain):
     g = Builder()
     x = g.input([2, 3])
     y, constant = g("Relu", x), g("Identity", g.random(2))
     proto = g.model(g("Identity", x), y, g("Flatten", y, axis=0), constant)
     before = proto.SerializeToString()
-    model, value = bnlab.compile(proto, backend=backend, poison=True), g.random(2, 3)
+    model, value = bnlab.compile(proto, backend=backend, plain=plain, poison=True), g.random(2, 3)
     for _ in range(2):
         outputs = model(value)
         assert_close(outputs, exact(proto, value))
@@ -226,21 +226,21 @@ def test_inputs_with_unnamed_sizes_still_fuse(backend):
     assert [step.operators[-1] for step in model.plan] == ["Add", "ReduceMean", "Add"]
 
 
-def test_a_model_survives_pickling(rng):
-    model, x = bnlab.compile(mlp(4, 8, 2), fuse=False), rng.standard_normal((5, 4), np.float32)
+def test_a_model_survives_pickling(rng, plain):
+    model, x = bnlab.compile(mlp(4, 8, 2), fuse=False, plain=plain), rng.standard_normal((5, 4), np.float32)
     y = model(x)
     copy = pickle.loads(pickle.dumps(model))
     assert np.array_equal(copy(x), y)
-    assert len(copy.plan) == len(model.plan)
+    assert copy.plan == model.plan
 
 
-def test_max_and_min_keep_nan(backend):
+def test_max_and_min_keep_nan(backend, plain):
     g = Builder()
     x, bound = g.input(["n", 3]), g.input([3])
     proto = g.model(g("Min", g("Max", g.bn(x, 3), np.float32(0)), bound))
     given = g.random(5, 3), np.float32([0.1, np.nan, 9])
     given[0][2, 0] = np.nan
-    model = bnlab.compile(proto, backend=backend)
+    model = bnlab.compile(proto, backend=backend, plain=plain)
     np.testing.assert_allclose(model(*given), exact(proto, *given)[0], atol=1e-6)
 
 

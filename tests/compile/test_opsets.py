@@ -13,7 +13,7 @@ def softmax(x, axes):
     return np.exp(x) / np.exp(x).sum(axes, keepdims=True)
 
 
-def test_opset_6(backend):
+def test_opset_6(backend, plain):
     g = Builder(6)
     x, value = g.input([2, 3, 4]), g.random(2, 3, 4)
     column, matrix, bias, statistics = g.random(3), g.random(12, 5), g.random(5), g.statistics(3, 4)
@@ -35,7 +35,7 @@ def test_opset_6(backend):
             reference.batch_norm(wide, *per_channel),
         ),
     ]
-    model = bnlab.compile(g.model(*(name for name, _ in cases)), backend=backend, poison=True)
+    model = bnlab.compile(g.model(*(name for name, _ in cases)), backend=backend, plain=plain, poison=True)
     assert_close(model(value), [expected for _, expected in cases])
 
 

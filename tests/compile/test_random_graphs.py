@@ -1,10 +1,12 @@
-"""Seeded random graphs, with shared values, odd shapes and a dynamic size, against float64."""
+"""Seeded random graphs, with shared values, odd shapes and a dynamic size, in every type, against float64."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import bnlab
-from tests.compile.graphs import Builder, exact
+from bnlab.dtypes import FLOAT16, FLOAT64, FLOATS
+from tests.compile.graphs import Builder, exact, widened
 
 BATCH = 7  # a prime that no other size here shares, so that it marks the dynamic axis
 
@@ -38,32 +40,61 @@ def grow(g, x, shape, others):
                 lambda: (g("MatMul", x, g("Transpose", x, perm=swapped)), [*shape[:-1], shape[-2]])
             )
         if fixed[-1]:
-            choices += [lambda: (g("MatMul", x, g.random(shape[-1], width) / 3), [*shape[:-1], width])] * 4
+            weights = g.random(shape[-1], width, low=-0.3, high=0.3)
+            choices += [lambda: (g("MatMul", x, weights), [*shape[:-1], width])] * 4
     if rank > 1 and fixed[1]:
         choices += [lambda: (g.bn(x, shape[1]), shape)] * 3
     return choices[rng.integers(len(choices))]()
 
 
-def check_random_graph(seed, backend, fuse):
-    g = Builder(dtype=np.float64)
-    g.rng = rng = np.random.default_rng(seed)
-    shapes, outputs = [], []
-    for _ in range(4):
+def random_graphs(seeds, dtype):
+    """One model with a graph for each seed, so that they share a run of the compiler; and its inputs."""
+    g, shapes, outputs = Builder(dtype=dtype), [], []
+    for seed in seeds:
+        g.rng = rng = np.random.default_rng(seed)
         shape = [BATCH, *rng.choice([1, 2, 4, 5, 16], rng.integers(1, 4)).tolist()]
-        shapes.append(shape)
+        shapes.append(shape[1:])
         values = [(g.input(["batch", *shape[1:]]), shape)]
         for _ in range(8):
             x, shape = values[-1]
             values.append(grow(g, x, shape, [name for name, theirs in values if theirs == shape]))
         outputs += [values[-1][0], values[rng.integers(1, 8)][0]]
-    proto = g.model(*outputs)
-    model = bnlab.compile(proto, backend=backend, fuse=fuse, poison=True)
+    return g.model(*outputs), lambda batch: [g.random(batch, *shape) for shape in shapes]
+
+
+def check(models, proto, given):
+    """Allows a few roundings, and a few times the error that rounding each node's result makes."""
+    dtype = given[0].dtype
+    eps = float(ml_dtypes.finfo(dtype).eps) * (2 if dtype.itemsize == 2 else 16)
+    true, stored = exact(proto, *given), exact(proto, *given, stored=dtype)
+    for model in models:
+        for name, ours, theirs, rounded in zip(model.output_names, model(*given), true, stored, strict=True):
+            allowed = 4 * np.abs(rounded - theirs).max() + eps * max(np.abs(theirs).max(), 1)
+            assert (ours.shape, ours.dtype) == (theirs.shape, dtype), name
+            assert np.abs(widened(ours) - theirs).max() <= allowed < np.inf, (name, model.plain)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_tuned_and_plain_kernels(backend, dtype):
+    """Each back end gets graphs of its own, which doubles the seeds at no cost."""
+    first = 100 * FLOATS.index(dtype) + 50 * (backend == "cpu")
+    proto, inputs = random_graphs(range(first, first + 7), dtype)
+    tuned, plain = (bnlab.compile(proto, backend=backend, plain=p, poison=True) for p in (False, True))
     for batch in (BATCH, 1):
-        given = [g.random(batch, *shape[1:]) for shape in shapes]
-        for name, ours, theirs in zip(outputs, model(*given), exact(proto, *given), strict=True):
-            np.testing.assert_allclose(ours, theirs, 1e-10, 1e-10, equal_nan=False, err_msg=name, strict=True)
+        check([tuned, plain], proto, inputs(batch))
+
+    # A second opinion: a NaN reaches the same elements.
+    given = inputs(BATCH)
+    for x in given:
+        x.flat[x.size // 3] = np.nan
+    for name, ours, theirs in zip(tuned.output_names, tuned(*given), plain(*given), strict=True):
+        assert np.array_equal(np.isnan(ours), np.isnan(theirs)), name
 
 
-@pytest.mark.parametrize(("seed", "fuse"), [(0, True), (1, True), (2, False)])
-def test_random_graphs(backend, seed, fuse):
-    check_random_graph(seed, backend, fuse)
+@pytest.mark.parametrize("dtype", [FLOAT64, FLOAT16], ids=str)
+def test_unfused(backend, dtype):
+    first = 1000 + 100 * FLOATS.index(dtype) + 50 * (backend == "cpu")
+    proto, inputs = random_graphs(range(first, first + 3), dtype)
+    model = bnlab.compile(proto, backend=backend, fuse=False, poison=True)
+    for batch in (BATCH, 1):
+        check([model], proto, inputs(batch))

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -34,9 +35,9 @@ def run(folder, *arguments):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_cpp_checks_itself(tmp_path, dtype):
+def test_cpp_checks_itself(tmp_path, dtype, plain):
     """With no -march, so this also covers the paths for processors without AVX."""
-    made = bnlab.generate(every_kernel(dtype)[0], tmp_path, target="cpp")
+    made = bnlab.generate(every_kernel(dtype)[0], tmp_path, target="cpp", plain=plain)
     cpp(tmp_path, made.main)
     result = run(tmp_path)
     assert (result.returncode, result.stdout.count("PASS")) == (0, 9), result.stdout
@@ -115,15 +116,18 @@ def test_models_link_into_one_program_even_under_one_name(tmp_path):
     np.testing.assert_allclose(np.array(result.stdout.split(), float), expected, atol=1e-5)
 
 
-def training_model():
-    g = Builder(15)
+def training_model(dtype=np.float32):
+    g = Builder(15, dtype)
     return g.model(*g.bn(g.input(["n", 3, "length"]), 3, outputs=3, training_mode=1))
 
 
-def test_two_cuda_models_compile_and_link(tmp_path):
+def test_cuda_models_compile_and_link(tmp_path):
     made = bnlab.generate(every_kernel(np.float16)[0], tmp_path, weights="file")
     bnlab.generate(training_model(), tmp_path, name="other")
+    bnlab.generate(every_kernel(np.float16)[0], tmp_path, name="plain", weights="file", plain=True)
+    bnlab.generate(training_model(np.float64), tmp_path, name="wide", plain=True)
     with made.main.open("a") as main:
+        main.write('#include "plain.cuh"\n#include "wide.cuh"\n')
         main.write('#include "other.cuh"\nvoid use(float* x) { bnlab_other::Session().infer(2, 2, x); }\n')
     nvcc(tmp_path, made.main)
 
@@ -132,8 +136,8 @@ def test_two_cuda_models_compile_and_link(tmp_path):
 @pytest.mark.parametrize(
     "proto", [every_kernel(np.float32)[0], training_model()], ids=["inference", "training"]
 )
-def test_cuda_checks_itself(tmp_path, proto):
-    nvcc(tmp_path, "-arch=native", bnlab.generate(proto, tmp_path).main)
+def test_cuda_checks_itself(tmp_path, proto, plain):
+    nvcc(tmp_path, "-arch=native", bnlab.generate(proto, tmp_path, plain=plain).main)
     result = run(tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -229,11 +233,13 @@ def test_its_own_output_is_regenerated(tmp_path, target):
     assert (made.header.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
 
 
-def test_the_command_prints_a_build_line_that_works(cli, tmp_path):
+def test_the_command_prints_a_build_line_that_works(cli, tmp_path, plain):
     path = tmp_path / "modèle $(1).onnx"
-    onnx.save(training_model(), path)
-    result = cli("generate", path, tmp_path / "a b", "--target", "cpp", "--weights", "file", "--json")
+    onnx.save(training_model(np.float64 if plain else np.float32), path)
+    options = ["--target", "cpp", "--weights", "file", "--json", *["--plain"] * plain]
+    result = cli("generate", path, tmp_path / "a b", *options)
     report = json.loads(result.out)
+    assert ("batch_statistics" in Path(report["files"][0]).read_text()) == plain
     assert (result.code, report["session"]) == (0, "bnlab_modele_1::Session")
     assert (
         subprocess.run(report["check"], shell=True, capture_output=True, text=True).stdout.count("PASS") == 3
@@ -251,6 +257,8 @@ def test_the_run_command(cli, tmp_path, monkeypatch):
     assert (result.code, "cpu back end" in result.out, "dense_chain2" in result.out) == (0, True, True)
     assert bnlab.compare("y.npz", "right.npy").ok
     assert json.loads(cli("run", "m.onnx", "x0=x.npy", "--expect", "right.npy", "--plan", "--json").out)["ok"]
+    result = cli("run", "m.onnx", "x.npy", "--expect", "right.npy", "--plain", "--plan")
+    assert (result.code, "batch_norm_kernel" in result.out) == (0, True)
     assert cli("run", "m.onnx", "x.npy", "--expect", "wrong.npy").code == 1
     for arguments in (["x0=x.npy", "-o", "x.npy"], ["x.npy", "-o", "y.txt"], ["right.npy"], []):
         assert cli("run", "m.onnx", *arguments).code == 2

@@ -43,7 +43,8 @@ def extreme(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
         if x.value is not None and other.value is not None:
             x = known(in_numpy(numbers_of(x, "an input"), numbers_of(other, "an input")), one_type(x, other))
         else:
-            x = t.map(f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}", in_numpy, x, other)
+            formula = f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
+            x = t.map(formula, in_numpy, x, other, plain=formula.replace("{0} != {0}", "isnan({0})"))
     return x
 
 

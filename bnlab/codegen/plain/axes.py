@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from textwrap import indent
 
 from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.dims import Shape, product
@@ -56,6 +57,16 @@ def coordinate(axes: Sequence[Axis], position: int) -> str:
     inner = axes[position + 1 :]
     text = f"i / {bracketed(count(inner))}" if inner else "i"
     return f"{text} % {axes[position].limit}" if position else text
+
+
+def loops(axes: Sequence[Axis], *lines: str) -> str:
+    """C for some lines inside a loop for each axis."""
+    text, braces = "\n".join(lines), len(lines) > 1
+    for axis in reversed(axes):
+        loop = f"for (long long {axis.index} = 0; {axis.index} < {axis.limit}; ++{axis.index})"
+        text = f"{loop} {{\n{indent(text, '  ')}\n}}" if braces else f"{loop}\n{indent(text, '  ')}"
+        braces = False
+    return text
 
 
 def bracketed(text: str) -> str:

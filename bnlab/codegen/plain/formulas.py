@@ -20,6 +20,7 @@ class Formulas:
 
     def __init__(self, group: Group, axes: Sequence[Axis], start: str = "") -> None:
         self.reads: dict[str, Tensor] = {}
+        self.axes_of: dict[str, list[Axis]] = {}
         self.lines: list[str] = []
         self.needs_axes = False  # whether any operand is broadcast or transposed
         self._axes, self._real = axes, compute_type(group.out.dtype)
@@ -43,7 +44,7 @@ class Formulas:
     def _read(self, name: str, operand: Operand, uses: int) -> str:
         self.reads[name] = operand.tensor
         in_order = operand.strides == dense_strides([axis.size for axis in self._axes])
-        order = stored_order(self._axes, operand.strides)
+        self.axes_of[name] = order = stored_order(self._axes, operand.strides)
         self.needs_axes |= bool(order) and not in_order
         value = f"{name}[{'i' if in_order else at(order)}]"
         long = " " in value or operand.tensor.dtype.itemsize == 2

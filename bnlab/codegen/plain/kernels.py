@@ -45,6 +45,7 @@ def _elementwise(work: Map, group: Group, context: Context) -> Iterator[Launch]:
     yield launch(
         context, "elementwise", each, formulas.reads, {"y": group.out},
         label=_label(work), operator=work.node.op_type, axes_of_y=each, lines=formulas.lines,
+        inputs=formulas.axes_of if formulas.needs_axes else {},
     )  # fmt: skip
 
 
@@ -87,8 +88,7 @@ def _training(work: Train, group: Group, context: Context) -> Iterator[Launch]:
     yield launch(
         context, "batch_statistics", [c], reads, {**batch, **wanted},
         {"eps": float(work.eps), "momentum": float(work.momentum)},
-        axes=axes, x=axes, over=[n, *rest], wanted=wanted,
-        float64=x.dtype == FLOAT64, may_be_empty=_may_be_empty([n, *rest]),
+        axes=axes, x=axes, over=[n, *rest], wanted=wanted, may_be_empty=_may_be_empty([n, *rest]),
     )  # fmt: skip
     yield _normalise(work.out, {"x": x, "scale": scale, "bias": bias, **batch}, {}, context)
     for tensor in batch.values():
@@ -96,17 +96,17 @@ def _training(work: Train, group: Group, context: Context) -> Iterator[Launch]:
 
 
 def _normalise(y: Tensor, reads: dict[str, Tensor], numbers: dict[str, float], context: Context) -> Launch:
-    axes, float64 = tensor_axes(y.shape), FLOAT64 in (y.dtype, reads["scale"].dtype)
+    axes = tensor_axes(y.shape)
     return launch(
         context, "batch_norm", axes, reads, {"y": y}, numbers,
-        x=axes, training="batch_mean" in reads, float64=float64,
+        x=axes, training="batch_mean" in reads, float64_scale=reads["scale"].dtype == FLOAT64,
     )  # fmt: skip
 
 
 @launches.register
 def _softmax(work: Softmax, group: Group, context: Context) -> Iterator[Launch]:
-    row, k, inner = map(Axis, ("row", "k", "inner"), work.out.shape)
-    after = [inner] * (inner.size != 1)
+    outer, k, inner = map(Axis, ("outer", "k", "inner"), work.out.shape)
+    row, after = (Axis("n", outer.size), []) if inner.size == 1 else (outer, [inner])
     yield launch(
         context, "softmax", [row, *after],
         {"x": work.operands[0].tensor}, {"y": work.out},
@@ -121,7 +121,7 @@ def _mean(work: Mean, group: Group, context: Context) -> Iterator[Launch]:
     over = [axes[position] for position in work.axes]
     yield launch(
         context, "mean", [axis for axis in axes if axis not in over], {"x": x}, {"y": work.out},
-        axes=axes, x=axes, over=over, float64=x.dtype == FLOAT64,
+        axes=axes, x=axes, over=over,
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from bnlab.codegen.expr import Size, ceil_div
 from bnlab.codegen.lowering.kernel import THREADS, Context
 from bnlab.codegen.operators.dims import product
 from bnlab.codegen.operators.work import Tensor
-from bnlab.codegen.plain.axes import Axis, at, bracketed, coordinate, count
+from bnlab.codegen.plain.axes import Axis, at, bracketed, coordinate, count, loops
 from bnlab.codegen.program import Buffer, Function, Launch, Target
 from bnlab.dtypes import BFLOAT16, C_NAMES, FLOAT16, FLOAT32, FLOAT64, SHORT_NAMES, DType
 
@@ -40,7 +40,7 @@ def launch(
     """Run templates/plain/<template>.j2 for every index of the axes `each`; `i` counts those in order.
 
     The parameters are `reads`, `writes`, the limits of `axes` and `each`, and `numbers`. Besides `variables`,
-    the template sees the functions of axes.py, and `Sum`, a type in which the first input's sums don't drift.
+    the template sees the functions of axes.py, and whether the first input is `float64`.
     """
     cuda, dtype = context.target == "cuda", next(iter(reads.values())).dtype
     buffers = {name: context.memory[tensor] for name, tensor in {**reads, **writes}.items()}
@@ -49,8 +49,9 @@ def launch(
         f"plain/{template}.j2",
         at=at,
         count=count,
+        loops=loops,
         bracketed=bracketed,
-        Sum="KahanSum" if dtype == FLOAT64 else "double",
+        float64=dtype == FLOAT64,
         **variables,
     )
     comment, _, body = text.partition("\n\n")
@@ -99,10 +100,7 @@ def _in_threads(axes: Sequence[Axis], body: Sequence[str]) -> list[str]:
 def _in_loops(axes: Sequence[Axis], body: Sequence[str]) -> list[str]:
     if "i" in _names_in(body) and at(axes) != "i":
         body = [f"const long long i = {at(axes)};", *body]
-    for axis in reversed(axes):
-        loop = f"for (long long {axis.index} = 0; {axis.index} < {axis.limit}; ++{axis.index}) {{"
-        body = [loop, *(line and f"  {line}" for line in body), "}"]
-    return list(body)
+    return loops(axes, *body).splitlines()
 
 
 def _with_conversions(line: str, buffers: Mapping[str, Buffer], target: Target) -> str:

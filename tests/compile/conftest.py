@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=[False, True], ids=["tuned", "plain"])
+def plain(request):
+    return request.param
