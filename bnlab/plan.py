@@ -67,7 +67,7 @@ class Plan(Displayable):
                 choices.append(Choice(each.name, each.why, tuple(kernels)))
             operators = tuple(node.op_type for node in group.nodes)
             source = makers.get(group.head.operands[0].tensor.memory)
-            fusion = _fusion(group, source)
+            fusion = "" if step.strategies[0].name == "plain" else _fusion(group, source)
             steps.append(PlanStep(operators, step.nodes, fusion, tuple(choices), step.formula, program, step))
         return cls(
             backend, inputs, tuple(steps), tuple(map(str, traced.ahead)), tuple(map(str, traced.views))

@@ -19,7 +19,7 @@ from bnlab.codegen.program import Step, Strategy
 
 GOLDEN = Path(__file__).with_name("golden")
 SOFIE, MARABOU = "sofie_batchnorm2d", "marabou_linear_bn_linear"
-FILES = [f"{name}.{end}" for name in (SOFIE, MARABOU) for end in ("cu", "cpp")]
+FILES = [f"{name}.{end}" for name in (SOFIE, MARABOU) for end in ("cu", "cpp", "plain.cu", "plain.cpp")]
 
 
 def published(name, **options):

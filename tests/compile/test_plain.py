@@ -34,8 +34,18 @@ def test_sofie_fits_on_a_screen():
     assert "x[i] - mean[c]" in source
 
 
+@pytest.mark.parametrize("target", ["cuda", "cpp"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_text_defines_nothing_that_it_does_not_use(dtype, target):
+    for proto in mlp(2, 1, dtype=dtype), training_and_reductions(dtype)[1]:
+        code = re.sub("//.*", "", compile_plain(proto).source(target))
+        defined = re.findall(r"(?m)^(?:#define|struct) (\w+)", code) + re.findall(r"(?m)^\w.*? (\w+)\(", code)
+        unused = {name for name in defined if len(re.findall(rf"\b{name}\b", code)) == defined.count(name)}
+        assert {name for name in unused if "_kernel" not in name} == ({"run"} if target == "cpp" else set())
+
+
 def test_layers_share_their_kernels():
-    model = compile_plain(mlp(4, 8, 6, 5, 2))
+    model = compile_plain(mlp(4, 8, 6, 5, 1))
     assert [step.operators for step in model.plan[:3]] == [("Gemm",), ("BatchNormalization",), ("Relu",)]
     assert {step.fusion for step in model.plan} == {""}
     kernels = re.findall(r"__global__ void (\w+)", model.source("cuda"))

@@ -44,7 +44,10 @@ class Formulas:
     def _read(self, name: str, operand: Operand, uses: int) -> str:
         self.reads[name] = operand.tensor
         in_order = operand.strides == dense_strides([axis.size for axis in self._axes])
-        self.axes_of[name] = order = stored_order(self._axes, operand.strides)
+        order = stored_order(self._axes, operand.strides)
+        if not order and operand.tensor.rank and self._axes[-1].size == 1:
+            order = [self._axes[-1]]  # bias[n] even where N is 1, as in the other layers
+        self.axes_of[name] = order
         self.needs_axes |= bool(order) and not in_order
         value = f"{name}[{'i' if in_order else at(order)}]"
         long = " " in value or operand.tensor.dtype.itemsize == 2

@@ -1,7 +1,7 @@
 """One function for each kind of work: it names the axes and buffers for a template in templates/plain/."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import singledispatch
 
 import numpy as np
@@ -13,18 +13,18 @@ from bnlab.codegen.operators.work import (
     Map,
     Mean,
     Normalize,
+    Operand,
     Product,
     Softmax,
     Splice,
     Tensor,
     Train,
     Work,
-    known,
 )
 from bnlab.codegen.plain.axes import Axis, stored_order, tensor_axes
 from bnlab.codegen.plain.formulas import Formulas
 from bnlab.codegen.plain.writer import launch
-from bnlab.codegen.program import Launch
+from bnlab.codegen.program import Buffer, Launch
 from bnlab.dtypes import FLOAT64
 
 _BN_INPUTS = ("x", "scale", "bias", "mean", "var")
@@ -59,15 +59,18 @@ def _product(work: Product, group: Group, context: Context) -> Iterator[Launch]:
     yield launch(
         context, "product", each, {"a": a.tensor, "b": b.tensor, **formulas.reads}, {"y": group.out},
         axes=[*each, k], label=_label(work), axes_of_y=each, lines=formulas.lines,
-        a=_matrix_axes([*batch, m, k], a.strides), b=_matrix_axes([*batch, k, n], b.strides),
+        a=_matrix_axes([*batch, m, k], a), b=_matrix_axes([*batch, k, n], b),
     )  # fmt: skip
 
 
-def _matrix_axes(axes: Sequence[Axis], strides: tuple[Size, ...]) -> list[Axis]:
+def _matrix_axes(axes: Sequence[Axis], operand: Operand) -> list[Axis]:
     """As they are stored. A matrix keeps both of its axes, even one of size 1."""
     *batch, rows, columns = axes
-    order = stored_order(axes, strides)
-    transposed = order[-2:] == [columns, rows]
+    order = stored_order(axes, operand.strides)
+    if 1 in (rows.size, columns.size):  # either order would do, and the strides don't tell
+        transposed = operand.tensor.shape[-2:] != (rows.size, columns.size)
+    else:
+        transposed = order[-2:] == [columns, rows]
     return [*(axis for axis in order if axis in batch), *((columns, rows) if transposed else (rows, columns))]
 
 
@@ -81,7 +84,7 @@ def _inference(work: Normalize, group: Group, context: Context) -> Iterator[Laun
 def _training(work: Train, group: Group, context: Context) -> Iterator[Launch]:
     x, scale, bias, old_mean, old_var = (operand.tensor for operand in work.operands)
     axes = n, c, *rest = tensor_axes(x.shape)
-    batch = {"batch_mean": Tensor((c.size,), FLOAT64), "batch_std": Tensor((c.size,), FLOAT64)}
+    batch = {name: Buffer(name, FLOAT64, c.size, "scratch") for name in ("batch_mean", "batch_std")}
     wanted = {name: tensor for name, tensor in zip(_BN_STATISTICS, work.statistics, strict=True) if tensor}
     old = {"old_mean": old_mean, "old_var": old_var}
     reads = {"x": x, **{name: tensor for name, tensor in old.items() if name.replace("old", "new") in wanted}}
@@ -91,11 +94,11 @@ def _training(work: Train, group: Group, context: Context) -> Iterator[Launch]:
         axes=axes, x=axes, over=[n, *rest], wanted=wanted, may_be_empty=_may_be_empty([n, *rest]),
     )  # fmt: skip
     yield _normalise(work.out, {"x": x, "scale": scale, "bias": bias, **batch}, {}, context)
-    for tensor in batch.values():
-        context.memory.release(tensor)
 
 
-def _normalise(y: Tensor, reads: dict[str, Tensor], numbers: dict[str, float], context: Context) -> Launch:
+def _normalise(
+    y: Tensor, reads: Mapping[str, Tensor | Buffer], numbers: dict[str, float], context: Context
+) -> Launch:
     axes = tensor_axes(y.shape)
     return launch(
         context, "batch_norm", axes, reads, {"y": y}, numbers,
@@ -130,8 +133,8 @@ def _splice(work: Splice, group: Group, context: Context) -> Iterator[Launch]:
     y, parts = {"y": work.out}, [operand.tensor for operand in work.operands]
     if work.picks is not None:
         axes = [*map(Axis, ("outer", "k", "inner"), work.out.shape)]
-        reads = {"x": parts[0], "indices": known(work.picks.astype(np.float64))}
-        yield launch(context, "gather", axes, reads, y, {"LENGTH": parts[0].shape[1]})
+        x, indices = parts[0], context.memory.constant("indices", work.picks.astype(np.float64))
+        yield launch(context, "gather", axes, {"x": x, "indices": indices}, y, {"LENGTH": x.shape[1]})
         return
     start: Size = 0
     for x in parts:

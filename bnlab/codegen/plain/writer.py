@@ -29,8 +29,8 @@ def launch(
     context: Context,
     template: str,
     each: Sequence[Axis],
-    reads: Mapping[str, Tensor],
-    writes: Mapping[str, Tensor],
+    reads: Mapping[str, Tensor | Buffer],
+    writes: Mapping[str, Tensor | Buffer],
     numbers: Mapping[str, Size | float] | None = None,
     *,
     axes: Sequence[Axis] = (),
@@ -43,7 +43,7 @@ def launch(
     the template sees the functions of axes.py, and whether the first input is `float64`.
     """
     cuda, dtype = context.target == "cuda", next(iter(reads.values())).dtype
-    buffers = {name: context.memory[tensor] for name, tensor in {**reads, **writes}.items()}
+    buffers = {n: x if isinstance(x, Buffer) else context.memory[x] for n, x in {**reads, **writes}.items()}
     numbers = {**{axis.limit: axis.size for axis in (*axes, *each)}, **(numbers or {})}
     text = render.template(
         f"plain/{template}.j2",
@@ -71,7 +71,9 @@ def launch(
     )
     headers = [_HALVES[b.dtype][0] for b in buffers.values() if b.dtype in _HALVES]
     headers += [header for helper, header in _HELPERS.items() if helper in used]
-    function = Function(name, source, tuple(headers), () if cuda else ("math.h",))
+    function = Function(
+        name, source, tuple(headers), includes=() if cuda else ("math.h",), parameters=(*buffers, *numbers)
+    )
     arguments = (*buffers.values(), *numbers.values())
     if not cuda:
         return Launch(function, arguments, grid=())

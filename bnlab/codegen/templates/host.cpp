@@ -13,6 +13,7 @@ struct Bound {
 {% endfor %}
 };
 
+{% if program.launches() | selectattr("grid", "defined") | selectattr("grid") | list %}
 // Runs KERNEL for each task, on the threads. It isn't inlined, so steps that share a kernel share its machine code.
 template <auto KERNEL, class... Arguments>
 static __attribute__((noinline)) void launch(const Bound* bound, long long tasks, Arguments... arguments) {
@@ -22,6 +23,8 @@ static __attribute__((noinline)) void launch(const Bound* bound, long long tasks
     bound->parallel_for([](void* context, long long task) { (*(decltype(&each))context)(task); }, (void*)&each, tasks);
 }
 
+{% endif %}
+{% if host.scratch %}
 // Memory for one call's intermediate values: on the stack if it is small, and aligned to a cache line.
 struct Scratch {
   char small[1 << 14];
@@ -31,6 +34,7 @@ struct Scratch {
   char* at(long long offset) { return (char*)large + (-(unsigned long long)large & 63) + offset; }
 };
 
+{% endif %}
 // Returns 0, or 1 if memory ran out, or 2 if a matrix product failed.
 {% if host.steps | length > 32 %}
 // It only makes calls, and optimising so long a function would take time quadratic in its length.

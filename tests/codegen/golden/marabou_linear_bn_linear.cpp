@@ -208,15 +208,6 @@ static __attribute__((noinline)) void launch(const Bound* bound, long long tasks
     bound->parallel_for([](void* context, long long task) { (*(decltype(&each))context)(task); }, (void*)&each, tasks);
 }
 
-// Memory for one call's intermediate values: on the stack if it is small, and aligned to a cache line.
-struct Scratch {
-  char small[1 << 14];
-  void* large;
-  explicit Scratch(long long bytes) : large(bytes + 64 > (1 << 14) ? __builtin_malloc(bytes + 64) : small) {}
-  ~Scratch() { if (large != small) __builtin_free(large); }
-  char* at(long long offset) { return (char*)large + (-(unsigned long long)large & 63) + offset; }
-};
-
 // Returns 0, or 1 if memory ran out, or 2 if a matrix product failed.
 extern "C" int run(
     const Bound* bound, const float* input0, float* output0) {
