@@ -1,11 +1,13 @@
 """The comment that generated text opens with: a model's shapes, and each step's formula and launches."""
 
+import re
 from collections.abc import Iterator
 
 from bnlab.codegen.expr import Size, in_full
 from bnlab.codegen.operators.dims import text
 from bnlab.codegen.program import Buffer, Launch, MatrixProduct, Program, Step
 
+_WIDTH = 110
 _LONGEST = 44  # characters of an expression that is still worth reading here
 
 
@@ -13,7 +15,8 @@ def describe(program: Program) -> str:
     """Only bnlab's own words go in, never a name from the model's file."""
     inputs, outputs = (", ".join(map(_tensor, side)) or "none" for side in (program.inputs, program.outputs))
     sizes = ", ".join(map(str, program.sizes))
-    lines = [f"{inputs} -> {outputs}" + f", for any {sizes}" * bool(sizes)]
+    shapes = f"{inputs} -> {outputs}" + f", for any {sizes}" * bool(sizes)
+    lines = re.split(r"(?<=,) (?=(?:in|out)put\d)| (?=->)", shapes) if len(shapes) > _WIDTH else [shapes]
     for number, step in enumerate(program.steps, 1):
         lines += _step(program, number, step)
     return "\n".join(f"// {line}" for line in lines)

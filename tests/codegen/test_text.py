@@ -127,6 +127,24 @@ def test_the_users_names_stay_out_of_the_text(target):
     assert odd.source(target) == usual.source(target)
 
 
+def test_formulas_show_transposes_and_plain_numbers():
+    nodes = [
+        helper.make_node("Gemm", ["a", "b"], ["p"], transB=1, alpha=0.1),
+        helper.make_node("Clip", ["p", "low"], ["q"]),
+        helper.make_node("Transpose", ["q"], ["y"]),
+    ]
+    shapes = {"a": (2, 3), "b": (4, 3), "y": (4, 2)}
+    a, b, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()
+    )
+    graph = helper.make_graph(nodes, "g", [a, b], [y], [numpy_helper.from_array(np.float32(-0.3), "low")])
+    model = bnlab.compile(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)]))
+    assert [step.formula for step in model.plan] == [
+        ("v = 0.1 * input0 @ input1.T", "intermediate1 = clip(v, -0.3, inf)"),
+        ("output0 = transpose(intermediate1)",),
+    ]
+
+
 def test_standalone_launches_have_no_unexplained_numbers(tmp_path):
     text = bnlab.generate(bnlab.zoo.data_path(f"models/{SOFIE}.onnx"), tmp_path).header.read_text()
     for number in (8224, 2**30):

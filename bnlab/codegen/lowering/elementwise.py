@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bnlab.codegen.expr import Size, all_of, ceil_div, equal
-from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, headers_for
+from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, headers_for, title_of
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import THREADS, Context, KernelBuilder, runs, tasks_for
 from bnlab.codegen.operators.dims import product
@@ -43,7 +43,7 @@ def launch(terms: Sequence[Term], out: Tensor, context: Context, pack: int = 1) 
     kernel.pointer(context.memory[out], "y", written=True)
     label = "_".join(dict.fromkeys(term.comment.split(",")[0].lower() for term in terms[:3]))
     text: dict[str, Any] = {
-        "title": " + ".join(term.comment.split(",")[0] for term in terms),
+        "title": title_of(terms),
         "statements": statements,
         "rows": kernel.size(rows),
         "columns": kernel.size(columns),

@@ -68,12 +68,17 @@ def epilogue_of(group: Group, context: Context) -> Epilogue:
             context.memory.assign_roles(line, _LINE)
         else:
             line = [Tensor((shape[1],), compute_type(work.out.dtype)) for _ in _LINE]
+            context.memory.assign_roles(line, _LINE)
             result.prepare.append(_line_launch(work, line, context))
         operands = None, *(Operand(part, strides) for part in line)
         value = "{0} * {4}" if len(line) == len(_LINE) else "{0}"
         formula = "normalise(" + value + ", Line<V>{{{1}, {2}, {3}}})"
         result.terms.append(Term(comment, formula, operands, ("", *_LINE[: len(line)])))
     return result
+
+
+def title_of(terms: Sequence[Term]) -> str:
+    return " + ".join(term.comment.split(",")[0] for term in terms)
 
 
 def _bias_of(stage: Stage | None, strides: Shape) -> np.ndarray | None:

@@ -1,10 +1,13 @@
 """What a step computes, in a line for each node. It goes into comments, so it holds no user's text."""
 
+import math
 import re
 
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.memory import Memory, roles_of
 from bnlab.codegen.operators.work import Map, Mean, Normalize, Product, Softmax, Splice, Train, Work
+
+_LITERAL = re.compile(r"Real\((\([^()]*\)|[^()]*)\)")  # Real(0.5), or Real((1e308 * 10)) for infinity
 
 
 def formula_of(group: Group, memory: Memory) -> tuple[str, ...]:
@@ -26,10 +29,15 @@ def formula_of(group: Group, memory: Memory) -> tuple[str, ...]:
 def _expression(work: Work, operands: list[str]) -> str:
     x = operands[0]
     match work:
-        case Map():
-            return re.sub(r"Real\(([^()]*)\)", r"\1", work.formula).format(*operands)
+        case Map() if work.formula != "{0}":
+            formula = _LITERAL.sub(_number, work.formula)
+            return formula.replace("hyperbolic_tangent", "tanh").format(*operands)
         case Product():
-            return f"{x} @ {operands[1]}"
+            # Constant weights count as (k, n), however they are stored.
+            transposed = (
+                each.tensor.value is None and each.strides[-1] not in (0, 1) for each in work.operands
+            )
+            return " @ ".join(name + ".T" * flag for name, flag in zip(operands, transposed, strict=True))
         case Normalize() | Train():
             _, scale, bias, *stored = operands
             mean, var = stored if isinstance(work, Normalize) else ("batch_mean", "batch_var")
@@ -41,3 +49,7 @@ def _expression(work: Work, operands: list[str]) -> str:
         case Splice(picks=None):
             return f"concat({', '.join(operands)})"
     return f"{work.node.op_type.lower()}({', '.join(operands)})"
+
+
+def _number(literal: re.Match[str]) -> str:
+    return f"{math.prod(map(float, literal[1].strip('()').split('*'))):g}"

@@ -10,7 +10,7 @@ from bnlab.codegen.operators.work import Normalize, Product, Tensor, Train, Work
 from bnlab.codegen.program import Buffer
 from bnlab.dtypes import DType
 
-_ROLES = {"Gemm": "bias", "Add": "addend", "Sub": "term", "Mul": "factor", "Div": "term", "Clip": "bound"}
+_ROLES = {"Gemm": "bias", "Add": "addend", "Sub": "term", "Mul": "factor", "Clip": "bound"}
 
 
 def roles_of(work: Work) -> tuple[str, ...]:
@@ -19,6 +19,8 @@ def roles_of(work: Work) -> tuple[str, ...]:
         return "data", "scale", "bias", "mean", "var"
     if isinstance(work, Product):
         return "left_weights", "weights"
+    if work.node.op_type == "Div":
+        return "dividend", "divisor"
     return (_ROLES.get(work.node.op_type, "data"),) * len(work.operands)
 
 
@@ -48,11 +50,13 @@ class Memory:
             elif free := self._free[owner.dtype, owner.size]:
                 self._buffers[owner] = free.pop()
             else:
-                self._buffers[owner] = Buffer(self._name("intermediate"), owner.dtype, owner.size, "scratch")
+                self._buffers[owner] = Buffer(
+                    self._name(self._roles.get(owner, "intermediate")), owner.dtype, owner.size, "scratch"
+                )
         return self._buffers[owner]
 
     def assign_roles(self, tensors: Sequence[Tensor], roles: Sequence[str]) -> None:
-        """Those that are constants, and have no buffer yet, will be named for these roles."""
+        """A new buffer for one of these tensors will be named for its role."""
         self._roles.update(zip((tensor.memory for tensor in tensors), roles, strict=False))
 
     def constant(self, role: str, data: np.ndarray) -> Buffer:

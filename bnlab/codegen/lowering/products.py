@@ -2,7 +2,7 @@
 
 from bnlab.codegen.expr import Size, all_of, ceil_div
 from bnlab.codegen.lowering import elementwise
-from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, headers_for
+from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, headers_for, title_of
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import BATCH, THREADS, Context, KernelBuilder, offset, tasks_for
 from bnlab.codegen.operators.dims import dense_strides, product
@@ -26,9 +26,9 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
         batch, m = [], product((*batch, m))  # one matrix for the whole batch, which is then just more rows
         a_strides, b_strides = dense_strides((m, k)), b_strides[-2:]
 
-    epilogue = epilogue_of(group, context)
     kernel = KernelBuilder(context, out.dtype)
-    text: dict[str, object] = {}
+    epilogue = epilogue_of(group, context)
+    text: dict[str, object] = {"epilogue": title_of(epilogue.terms)}
     for name, operand, strides in (("a", a, a_strides), ("b", b, b_strides)):
         kernel.pointer(memory[operand.tensor], name)
         start = offset(BATCH, batch, strides[:-2])

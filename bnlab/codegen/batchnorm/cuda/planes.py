@@ -52,7 +52,7 @@ class CudaPlanes(CudaScheduler):
         reciprocal = explained(
             "reciprocal",
             ceil_div(2**32, in_tile),
-            f"2^32 / min(inner, {tile}): the kernel divides by multiplying with it",
+            f"2^32 / min(inner, {tile}), so that the kernel can multiply instead of dividing",
         )
         table_bytes = explained(
             "table_bytes",

@@ -57,6 +57,7 @@ for (int step = 0; step < steps; ++step, advance(walk))
     return ((1u << last) - 1) & ~0u << (walk.room == int(plane_room) ? lead : 0);
   };
 {% else %}
+  // Where a pack starts, and a bit for each of its values that is in the plane: here, all of them.
   const auto offset_of = [](Walk walk) { return walk.position; };
   const auto lanes_of = [](Walk) { return (1u << V) - 1; };
 {% endif %}

@@ -1,5 +1,6 @@
 {% import "model/parts.j2" as parts with context %}
-// y = a @ b, for {{ rows }} rows and one vector of columns at a time.
+// y = a @ b{{ ", then " ~ epilogue if epilogue }}, where a is {{ sizes.m }} x {{ sizes.k }} and b is {{ sizes.k }} x {{ sizes.n }}.
+// A task works on {{ rows }} rows and one vector of columns at a time.
 {{ parts.opening() }}
   constexpr int ROWS = {{ rows }};
   const long long m = {{ sizes.m }}, k = {{ sizes.k }}, n = {{ sizes.n }};

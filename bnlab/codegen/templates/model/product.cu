@@ -1,5 +1,6 @@
 {% import "model/parts.j2" as parts with context %}
-// y = a @ b. A block makes a {{ tile }} x {{ tile }} tile from slices in shared memory; a thread keeps 4 x 4 sums.
+// y = a @ b{{ ", then " ~ epilogue if epilogue }}, where a is {{ sizes.m }} x {{ sizes.k }} and b is {{ sizes.k }} x {{ sizes.n }}.
+// A block makes a {{ tile }} x {{ tile }} tile from slices in shared memory; a thread keeps 4 x 4 sums.
 {{ parts.opening() }}
   constexpr int TILE = {{ tile }}, DEPTH = 16;
   __shared__ Real a_slice[DEPTH][TILE + 1], b_slice[DEPTH][TILE + 1];  // the odd width avoids bank conflicts
