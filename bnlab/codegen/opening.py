@@ -16,7 +16,9 @@ def describe(program: Program) -> str:
     inputs, outputs = (", ".join(map(_tensor, side)) or "none" for side in (program.inputs, program.outputs))
     sizes = ", ".join(map(str, program.sizes))
     shapes = f"{inputs} -> {outputs}" + f", for any {sizes}" * bool(sizes)
-    lines = re.split(r"(?<=,) (?=(?:in|out)put\d)| (?=->)", shapes) if len(shapes) > _WIDTH else [shapes]
+    lines = [shapes]
+    if len(shapes) > _WIDTH:  # a line for each tensor
+        lines = re.split(r"(?<=,) (?=(?:in|out)put\d)| (?=->)", shapes)
     for number, step in enumerate(program.steps, 1):
         lines += _step(program, number, step)
     return "\n".join(f"// {line}" for line in lines)

@@ -78,13 +78,13 @@ def definitions(program: Program, only: Container[Function] | None = None) -> st
     """The reachable kernels, or `only` some, each under its unique name and after any body that it calls."""
     names = program.functions | unique_names(each.body for each in program.functions if each.body)
     texts: dict[Function, str] = {}
-    for kernel in program.functions:
-        if only is None or kernel in only:
-            parts = (kernel.body, kernel) if kernel.body else (kernel,)
-            for part in parts:
-                texts[part] = part.text
-                for each in parts:
-                    texts[part] = re.sub(rf"\b{each.name}(?=[(<])", names[each], texts[part])
+    for kernel in (each for each in program.functions if only is None or each in only):
+        parts = (kernel.body, kernel) if kernel.body else (kernel,)
+        renamed = [each for each in parts if names[each] != each.name]
+        for part in parts:
+            texts[part] = part.text
+            for each in renamed:
+                texts[part] = re.sub(rf"\b{each.name}(?=[(<])", names[each], texts[part])
     return "\n\n".join(texts.values())
 
 

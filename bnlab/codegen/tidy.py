@@ -16,6 +16,8 @@ def without_conversions(text: str) -> str:
 
 def without_unused_locals(text: str) -> str:
     """Drops the line of each [[maybe_unused]] name that nothing uses, and the mark of one that is used."""
+    if "[[maybe_unused]]" not in text:
+        return text
     lines, words = text.split("\n"), identifiers(text)
     matches = (
         (i, _OPTIONAL.match(line.lstrip())) for i, line in enumerate(lines) if "[[maybe_unused]]" in line

@@ -170,7 +170,7 @@ class Job:
         return Variant(self.kind, x.dtype, frozenset(self.values), self.activation, self.may_be_extreme)
 
     def reading_masked_gradient(self) -> Job:
-        """The rest of a backward job once dresidual is written: that is dy with the ReLU applied."""
+        """The rest of a backward job, once dresidual is written. It is dy through the ReLU, so y can go."""
         values = {name: value for name, value in self.values.items() if name not in ("y", "dresidual")}
         return replace(self, values={**values, "dy": self.values["dresidual"]}, activation=None)
 

@@ -16,7 +16,7 @@ from bnlab.codegen.program import Strategy
 
 def strategies(job: Job) -> Iterator[Strategy]:
     outer, _, inner = job.shape
-    # Summing by column costs a little for each position, and by plane a little for each sample.
+    # Columns have an overhead for each position in a plane, and planes have one for each sample.
     many_samples = all_of(inner < 2 * PAIR, outer >= inner * 5) if job.variant.needs_sums else 0
     by_column = any_of(inner < PAIR, many_samples)
     for scheduler, fits in ((CpuPlanes, equal(by_column, 0)), (CpuColumns, by_column)):

@@ -19,8 +19,8 @@ from bnlab.codegen.expr import (
 )
 from bnlab.codegen.program import Argument, Launch, Strategy
 
-GROUP_BYTES = 128 * 1024  # of channels, that stay in a core's own cache
-RESIDENT_BYTES = 8 * 1024 * 1024  # of one channel, that stay in the shared cache
+GROUP_BYTES = 128 * 1024  # the most that a group of channels may take, to stay in a core's own cache
+RESIDENT_BYTES = 8 * 1024 * 1024  # the most that one channel may take, to stay in the shared cache
 
 
 class CpuPlanes(CpuScheduler):
@@ -65,14 +65,14 @@ class CpuPlanes(CpuScheduler):
         channel_bytes = named("channel_bytes", outer * inner * (variant.dtype.itemsize * len(variant.summed)))
         least = clamp(self.stretch(2048), 1, channels // 8)
         group = clamp(floor_div(GROUP_BYTES, channel_bytes), least, ceil_div(channels, self.tasks))
-        # Groups of whole pairs have no ragged ends, but they must still fit the cache.
+        # A group that is whole pairs needs no partial stores, but must still fit the cache.
         whole = named("whole_group", round_up(group, copies_to_fill(inner, PAIR)))
         group = named(
             "group", select(all_of(inner <= 1024, whole * channel_bytes <= RESIDENT_BYTES // 4), whole, group)
         )
         extra = {**self.table, "past_cache": self.past_cache, **self.job.shape._asdict()}
         enough = any_of(channels >= 16, channels >= self.tasks)
-        # Threads that write short stretches side by side take each other's cache lines, unless they stream.
+        # Short planes of many samples suffer false sharing between the threads, unless the stores stream.
         apart = any_of(outer <= 16, inner >= 1024, all_of(self.past_cache, outer <= 512))
         yield Strategy(
             "resident",

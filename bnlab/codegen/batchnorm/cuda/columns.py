@@ -29,7 +29,7 @@ from bnlab.codegen.program import SMS, Argument, Buffer, Launch
 from bnlab.dtypes import FLOAT64
 
 APPLY_STRIP = 16  # packs across a block
-LINE, SECTOR = 8, 2  # packs in a cache line, and in the least that memory moves
+CACHE_LINE, SECTOR = 8, 2  # packs in 128 bytes, and in the 32 bytes that memory moves at the least
 
 
 class CudaColumns(CudaScheduler):
@@ -65,7 +65,7 @@ class CudaColumns(CudaScheduler):
         # The narrowest strip that reads whole 32-byte sectors, or wider if that leaves blocks to spare.
         sector = SECTOR * 16 // (self.lanes * self.job.variant.dtype.itemsize)
         spare = ceil_pow2(self.job.shape.channels // (SMS * self.lanes))
-        across, strips, sizes = self.strip(clamp(spare, sector, max(sector, LINE)))
+        across, strips, sizes = self.strip(clamp(spare, sector, max(sector, CACHE_LINE)))
         threads = clamp(ceil_pow2(ceil_div(self.rows, PACKS)) * across, 64, RESIDENT_THREADS)
         threads = named("threads", threads)
         depth = named("depth", ceil_div(self.rows, threads // across))

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 
 class Tuning(NamedTuple):
-    apply_packs: int  # of each tensor, that a thread has in flight as it writes results
-    sum_packs: int  # the same, as it sums
-    resident_ahead: int  # packs that a thread prefetches
-    split_ahead: int
-    split_blocks: int  # that each multiprocessor gets, before a split's parts grow
+    apply_packs: int  # packs of each tensor that a thread loads at once, when it writes results
+    sum_packs: int  # the same, when it sums
+    resident_ahead: int  # packs that a thread of a resident kernel prefetches
+    split_ahead: int  # the same for a split
+    split_blocks: int  # blocks that each multiprocessor gets, before a split's parts are made longer
     split_depth: int  # the most packs that a thread of a split sums
     capacity: int  # planes: resident threads that a multiprocessor is taken to hold
     strip: int  # columns: packs across a block of a split

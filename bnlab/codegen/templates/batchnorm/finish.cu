@@ -1,7 +1,7 @@
 {% import "batchnorm/passes.j2" as passes with context %}
 {% import "batchnorm/packs.j2" as packs with context %}
 // {{ job.name }}, between the passes: a team of blockDim.x threads finishes each channel.
-{{ packs.kernel() }}
+extern "C" __global__ void __launch_bounds__({{ threads }}, 1) {{ name }}({{ parameters | wrap_arguments }}) {
   using Real [[maybe_unused]] = {{ Real }};
 
   // Read the channel's own values while the kernel before is still summing.

@@ -162,8 +162,8 @@
     prefetch(residual + start + width, smaller(size, 256));  // the hardware can't guess the jump to the next sample
 {% endif %}
     // Only whole cache lines stream. Those at the ends are shared with other tasks.
-    constexpr int LINE = 64 / sizeof(T);
-    const long long head = stream ? smaller(start + (-start & (LINE - 1)), stop) : stop, tail = larger(stop & -LINE, head);
+    constexpr int CACHE_LINE = 64 / sizeof(T);
+    const long long head = stream ? smaller(start + (-start & (CACHE_LINE - 1)), stop) : stop, tail = larger(stop & -CACHE_LINE, head);
     if (stream && head > start) __builtin_prefetch({{ vectors.writes[0] }} + start + width);
     if (stream && tail < stop) __builtin_prefetch({{ vectors.writes[0] }} + stop + width);
     for (long long i = start; i < stop;) {
