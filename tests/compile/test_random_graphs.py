@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bnlab
-from bnlab.dtypes import FLOAT16, FLOAT64, FLOATS
+from bnlab.dtypes import FLOAT16, FLOAT64, FLOATS, compute_type
 from tests.compile.graphs import Builder, exact, widened
 
 BATCH = 7  # a prime that no other size here shares, so that it marks the dynamic axis
@@ -65,11 +65,16 @@ def random_graphs(seeds, dtype):
 def check(models, proto, given):
     """Allows a few roundings, and a few times the error that rounding each node's result makes."""
     dtype = given[0].dtype
-    eps = float(ml_dtypes.finfo(dtype).eps) * (2 if dtype.itemsize == 2 else 16)
+    eps = float(ml_dtypes.finfo(dtype).eps)
+    arithmetic = 16 * np.finfo(compute_type(dtype)).eps  # a small result may come from values near 1
     true, stored = exact(proto, *given), exact(proto, *given, stored=dtype)
     for model in models:
         for name, ours, theirs, rounded in zip(model.output_names, model(*given), true, stored, strict=True):
-            allowed = 4 * np.abs(rounded - theirs).max() + eps * max(np.abs(theirs).max(), 1)
+            allowed = (
+                4 * np.abs(rounded - theirs).max()
+                + (2 * eps + arithmetic) * np.abs(theirs).max()
+                + arithmetic
+            )
             assert (ours.shape, ours.dtype) == (theirs.shape, dtype), name
             assert np.abs(widened(ours) - theirs).max() <= allowed < np.inf, (name, model.plain)
 
