@@ -30,7 +30,7 @@ class Pointer:
 class State:
     """What a launch left in a kernel's __device__ variables."""
 
-    home: str  # where that is valid: one build of the text on the emulator, and one process on a GPU
+    home: str  # where that is valid: one build of the text on the emulator, and one loaded module on a GPU
     variables: Variables | None = None  # a GPU's stay on the GPU
 
 

@@ -6,6 +6,7 @@ import re
 import statistics
 import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -28,6 +29,7 @@ _HINT = (
 _REFUSED = (1, 701)  # CUDA_ERROR_INVALID_VALUE and CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
 _NOT_READY = 600  # cudaErrorNotReady
 _ROUNDS, _LAUNCHES = 5, 20
+_homes: set[str] = set()
 
 
 def build(source: str, name: str, arch: str) -> tuple[bytes, str, tuple[signature.Parameter, ...]]:
@@ -46,21 +48,37 @@ def build(source: str, name: str, arch: str) -> tuple[bytes, str, tuple[signatur
 
 
 @cache
-def _load(source: str, name: str) -> tuple[Any, tuple[signature.Parameter, ...]]:
-    cupy = require("cupy", "The cuda back end")
-    cubin, symbol, found = build(source, name, devices.architecture(devices.current()))
-    module = cupy.cuda.Module()
+def _built(source: str, name: str) -> tuple[bytes, str, tuple[signature.Parameter, ...]]:
+    return build(source, name, devices.architecture(devices.current()))
+
+
+@cache
+def _load(source: str, name: str, home: str) -> Any:
+    """Each `home` is a module of its own, with its own __device__ variables."""
+    cubin, symbol, _ = _built(source, name)
+    module = require("cupy", "The cuda back end").cuda.Module()
     module.load(cubin)
-    return module.get_function(symbol), found
+    return module.get_function(symbol)
 
 
 def parameters(source: str, name: str) -> tuple[signature.Parameter, ...]:
-    return _load(source, name)[1]
+    _load(source, name, "")
+    return _built(source, name)[2]
+
+
+def _state(job: Job) -> State | None:
+    """Where the kernel's variables live: where they did, if that was in this process."""
+    if job.state and job.state.home in _homes:
+        return job.state
+    if not _has_variables(job.source):
+        return None
+    _homes.add(home := uuid.uuid4().hex)
+    return State(home)
 
 
 def launch(job: Job) -> Outcome:
     cupy = require("cupy", "The cuda back end")
-    function = _load(job.source, job.name)[0]
+    outcome = Outcome(state=_state(job))
     try:
         copies = [cupy.asarray(np.frombuffer(bytes(m.skew) + m.data + b"\0", np.uint8)) for m in job.memories]
     except cupy.cuda.memory.OutOfMemoryError as error:
@@ -76,8 +94,9 @@ def launch(job: Job) -> Outcome:
         for a in job.arguments
     )
 
-    def run(times: int) -> float:
+    def run(times: int, home: str = "") -> float:
         """Seconds a launch."""
+        function = _load(job.source, job.name, home)
         start, end = cupy.cuda.Event(), cupy.cuda.Event()
         start.record()
         for _ in range(times):
@@ -93,12 +112,11 @@ def launch(job: Job) -> Outcome:
         cupy.cuda.Device().synchronize()
         return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3 / times
 
-    outcome = Outcome(state=State(str(os.getpid())) if _has_variables(job.source) else None)
     try:
-        outcome.printed = _printed_by(lambda: run(1))
+        outcome.printed = _printed_by(lambda: run(1, outcome.state.home if outcome.state else ""))
         after = [copy.get()[m.skew : -1].tobytes() for copy, m in zip(copies, job.memories, strict=True)]
         outcome.changed = job.changes(after)
-        if job.timed:
+        if job.timed:  # on a spare module, so that the kernel's variables see one launch
             outcome.seconds = statistics.median(run(_LAUNCHES) for _ in range(_ROUNDS))
     except KernelError as error:
         outcome.error = error

@@ -300,6 +300,15 @@ def test_variables_belong_to_their_kernel_and_outlive_the_child():
     assert y.tolist() == [6, 7, 8]
 
 
+def test_two_kernels_of_one_text_have_their_own_variables(cuda_backend):
+    source, y = "__device__ int calls; __global__ void k(int* y) { *y = ++calls; }", np.zeros(1, "i")
+    first, second, seen = bnlab.Kernel(source, "k"), bnlab.Kernel(source, "k"), []
+    for kernel in first, first, second, first:
+        kernel.launch(1, 1, y, backend=cuda_backend)
+        seen.append(y.item())
+    assert seen == [1, 2, 1, 3]
+
+
 # Each thread of 2 blocks of 2 warps follows a script: a row for each step, with a barrier or none after it.
 SCRIPTED = bnlab.Kernel(
     """

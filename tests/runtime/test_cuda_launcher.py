@@ -97,6 +97,13 @@ def test_arguments_stream_context_and_alignment(driver, context, rng):
     assert (driver.context, driver.created) == (context, {1})
 
 
+@pytest.mark.parametrize(("device", "left"), [(0, 100), (1, 0)])
+def test_a_thread_with_no_context_keeps_only_its_own_devices(driver, device, left):
+    with devices.on(device):
+        assert driver.context == 100 + device
+    assert (driver.context, driver.created) == (left, {device})
+
+
 def test_constants_bypass_the_pool_and_are_freed_only_at_an_upload(driver, monkeypatch):
     class Uploaded:
         data = SimpleNamespace(ptr=8)

@@ -93,12 +93,14 @@ def context(device: int) -> int:
 
 @contextmanager
 def on(device: int | None) -> Iterator[None]:
-    """Make `device`'s context current on this thread, then restore the previous one, or none."""
-    driver, wanted = cupy().cuda.driver, context(current() if device is None else device)
-    if (before := driver.ctxGetCurrent()) != wanted:
+    """Make `device` this thread's, and then put back what it had."""
+    driver, default = cupy().cuda.driver, current()
+    before, wanted = driver.ctxGetCurrent(), context(default if device is None else device)
+    if before != wanted:
         driver.ctxSetCurrent(wanted)
     try:
         yield
     finally:
-        if before != wanted:
+        # A thread that had none keeps its own device's: CuPy binds a context once, and never looks again.
+        if before != wanted and (before or device not in (None, default)):
             driver.ctxSetCurrent(before)
