@@ -51,15 +51,18 @@ LIBRARY: str | None = _private("_C.__file__")
 
 
 def matcher(like: Tensor) -> Callable[[Tensor], bool]:
-    """Tests a tensor for the dtype, device, shape, strides and sign of `like`, which is strided."""
+    """Tests a tensor for the dtype, device, shape, strides and sign of `like`.
+
+    Rule out sparse and nested tensors first: torch.compile's guard aborts the process on them.
+    """
+    if _guards is not None:
+        return _guard(_guards, like)
 
     def facts(x: Tensor) -> tuple[Any, ...]:
         return x.dtype, x.device, x.shape, x.stride(), x.is_neg()
 
-    expected, strided = facts(like), torch.strided
-    same = (lambda x: facts(x) == expected) if _guards is None else _guard(_guards, like)
-    # torch.compile's guard aborts the process on a tensor that has no shape or strides.
-    return lambda x: x.layout is strided and not x.is_nested and same(x)
+    expected = facts(like)
+    return lambda x: facts(x) == expected
 
 
 def cpu_allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Callable[[], Tensor]:

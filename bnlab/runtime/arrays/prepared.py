@@ -6,9 +6,8 @@ What is left for each call is written out as straight-line Python, because small
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import repeat
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from bnlab.codegen.program import Buffer, Program
 from bnlab.errors import InputError
 from bnlab.runtime.arrays import Description, as_array, convert, describe
-from bnlab.runtime.arrays.call_cache import CallCache
+from bnlab.runtime.arrays.call_cache import CallCache, bytecode
 from bnlab.runtime.arrays.libraries import Dims, NumPy, Torch
 from bnlab.runtime.interface import Backend
 
@@ -170,7 +169,7 @@ class _CallWriter:
             f"if status := run({f'pack({listed})' if bound.pack else listed}): fail(status)",
             *self._after(outs),
         ]
-        exec(_bytecode("\n    ".join(lines)), names)
+        exec(bytecode("\n    ".join(lines), "exec"), names)
         call = names.pop("call")
         call.program = bound.program
         return call
@@ -201,12 +200,6 @@ class _CallWriter:
         if self.kind.written:
             yield "else: written((out,))"
         yield f"return {', '.join(['out', *results[1:]])}"
-
-
-@lru_cache(maxsize=512)
-def _bytecode(text: str) -> CodeType:
-    """No user's text goes into this code."""
-    return compile(text, "<bnlab call>", "exec")
 
 
 def _null_pointer() -> None:
