@@ -45,14 +45,18 @@ def floors() -> list[str]:
     return [f"{name}=={floor}" for name, floor in re.findall(r"^([\w-]+)\S*?>=([\d.]+)", wanted, re.M)]
 
 
+def make_test(home: Path, python: str, cuda: int, pins: list[str]) -> None:
+    create(home, python)
+    # ARGS is emptied, or the one that `make compat` was given would reach pytest.
+    run("make", "test", f"VENV={home}", f"CUDA={cuda}", f"PIP_ARGS=--quiet {' '.join(pins)}", "ARGS=")
+
+
 def floor(home: Path) -> None:
-    create(home, "python3.11")
-    run("make", "test", f"VENV={home}", "CUDA=12", f"PIP_ARGS=--quiet {' '.join(floors())}")
+    make_test(home, "python3.11", 12, floors())
 
 
 def newest(home: Path) -> None:
-    create(home, "python3.13")
-    run("make", "test", f"VENV={home}", "CUDA=13", "PIP_ARGS=--quiet")
+    make_test(home, "python3.13", 13, [])
 
 
 def colab(home: Path) -> None:
