@@ -24,7 +24,7 @@ _HOMES = {
     "cuda_backend": "bnlab.runtime.backends",
     "equations": "bnlab.bounding.affine",
     "export": "bnlab.exporting",
-    "fold": "bnlab.graph.fold",
+    "fold": "bnlab.folding.fold",
     "generate": "bnlab.standalone",
     "get_num_threads": "bnlab.runtime.cpu.threads",
     "set_num_threads": "bnlab.runtime.cpu.threads",

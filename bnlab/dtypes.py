@@ -4,9 +4,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from bnlab.errors import InputError
 
+Array = NDArray[Any]
 DType = np.dtype[Any]
 
 FLOAT16: DType = np.dtype(np.float16)

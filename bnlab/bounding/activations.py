@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.bounding.interval import EPS, TINY, Interval
-from bnlab.graph.constants import Array
+from bnlab.dtypes import Array
 
 _LIBRARY_ERROR = 32 * EPS  # NumPy's functions are within 4 EPS, and a formula here adds a few roundings
 

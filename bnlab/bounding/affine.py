@@ -11,9 +11,10 @@ import onnx_ir as ir
 from bnlab.bounding.interval import Interval
 from bnlab.bounding.propagate import Network
 from bnlab.bounding.zonotope import Zonotope
+from bnlab.codegen.constants import Constants
+from bnlab.dtypes import Array
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import batchnorm
-from bnlab.graph.constants import Array, Constants
 from bnlab.graph.load import Source, inline_functions, load
 from bnlab.graph.nodes import Dims, every_node, title
 from bnlab.graph.shape_inference import Inferred

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from bnlab.bounding.interval import Interval
 from bnlab.bounding.propagate import Network
 from bnlab.bounding.zonotope import Zonotope, lift
+from bnlab.dtypes import Array
 from bnlab.errors import InputError
-from bnlab.graph.constants import Array
 from bnlab.graph.load import Source
 
 _EXACT = 1e-6  # of an output's size: the most that rounding may have added to bounds that are called exact

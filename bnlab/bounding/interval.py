@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.graph.constants import Array
+from bnlab.dtypes import Array
 
 EPS = 2.0**-52
 TINY = 2.0**-1000  # more than any sum loses to underflow

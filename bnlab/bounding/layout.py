@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from bnlab.bounding.interval import Interval
 from bnlab.bounding.zonotope import Operand, Zonotope, lift
-from bnlab.graph import constants
-from bnlab.graph.constants import Array
+from bnlab.codegen import constants
+from bnlab.dtypes import Array
 from bnlab.graph.nodes import attributes
 
 MAX_ELEMENTS = 2**26  # of an input, and of a tensor that is padded or repeated

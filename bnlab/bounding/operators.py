@@ -13,8 +13,9 @@ from bnlab.bounding.activations import CURVES
 from bnlab.bounding.interval import EPS, Interval
 from bnlab.bounding.layout import MOVES, move
 from bnlab.bounding.zonotope import Operand, Zonotope, lift
+from bnlab.codegen.constants import evaluate
+from bnlab.dtypes import Array
 from bnlab.graph import batchnorm
-from bnlab.graph.constants import Array, evaluate
 from bnlab.graph.nodes import attributes, is_op
 
 _ONE = np.ones(())

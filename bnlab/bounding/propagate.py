@@ -12,8 +12,8 @@ from bnlab.bounding import operators
 from bnlab.bounding.interval import Interval
 from bnlab.bounding.layout import COPYING, MAX_ELEMENTS
 from bnlab.bounding.zonotope import Zonotope, lift
+from bnlab.codegen.constants import OPERATORS, evaluate
 from bnlab.errors import InputError, ModelError
-from bnlab.graph.constants import OPERATORS, evaluate
 from bnlab.graph.load import Source, inline_functions, load, opset_of
 from bnlab.graph.nodes import dims_of, title
 from bnlab.graph.shape_inference import Inferred

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.graph.constants import Array
+from bnlab.dtypes import Array
 
 Attrs = dict[str, Any]
 

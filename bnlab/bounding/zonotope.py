@@ -17,7 +17,7 @@ import numpy as np
 
 from bnlab.bounding.activations import Curve
 from bnlab.bounding.interval import EPS, TINY, Interval, Linear, grain, sum_error
-from bnlab.graph.constants import Array
+from bnlab.dtypes import Array
 
 _SMALL = 2**14  # numbers in the rows, up to which it pays to look for sums that need no rounding
 _NEGLIGIBLE = 2.0**-36  # of an element's size: slack below this is not worth a term

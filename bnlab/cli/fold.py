@@ -17,8 +17,8 @@ def command(
 ) -> None:
     """Fold BatchNorm into Conv, ConvTranspose, Gemm and MatMul, and say what was left and why."""
     check_file(model)  # before the slow imports
+    from bnlab.folding.fold import fold
     from bnlab.graph import files
-    from bnlab.graph.fold import fold
     from bnlab.graph.load import files_of
 
     if target and output:

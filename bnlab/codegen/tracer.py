@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bnlab.codegen import constants
 from bnlab.codegen.expr import Expr
 from bnlab.codegen.lowering.schedule import Schedule, schedule
 from bnlab.codegen.operators import OPERATORS
@@ -19,7 +20,7 @@ from bnlab.codegen.program import Target
 from bnlab.codegen.signature import Signature, signature_of
 from bnlab.dtypes import FLOATS
 from bnlab.errors import ModelError
-from bnlab.graph import batchnorm, constants
+from bnlab.graph import batchnorm
 from bnlab.graph.load import Source, inline_functions, load, opset_of
 from bnlab.graph.nodes import attributes, name_of, title
 

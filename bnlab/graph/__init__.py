@@ -1,1 +1,1 @@
-"""ONNX in: the checked loader, opset rules, and the passes over a graph."""
+"""ONNX in: the checked loader, opset rules, and questions about a graph."""

@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import files, validate
-from bnlab.graph.constants import Constants
 from bnlab.graph.opset_changes import check_definitions
 
 Source = str | os.PathLike[str] | onnx.ModelProto
@@ -31,7 +30,6 @@ def load(source: Source) -> ir.Model:
     if not is_sorted:
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             graph.sort()
-    _check_made_constants(model)
     model.meta[MENTIONS] = mentions
     return model
 
@@ -163,16 +161,3 @@ def _dense(sparse: onnx.SparseTensorProto, room: int) -> onnx.TensorProto:
     except (IndexError, ValueError) as error:
         raise ModelError(f"{what} is malformed: {error}. Export the model again.") from error
     return onnx.numpy_helper.from_array(dense, sparse.values.name)
-
-
-def _check_made_constants(model: ir.Model) -> None:
-    """ConstantOfShape and Expand declare sizes too. Constants holds them as views, and counts them."""
-    constants = Constants()
-    for node in model.graph.all_nodes():
-        if node.op_type in ("ConstantOfShape", "Expand") and node.domain == "":
-            shape = constants.get(node.inputs[-1])
-            if shape is not None and shape.ndim == 1 and shape.dtype == np.int64:
-                validate.check_shape(
-                    shape[: validate.MAX_RANK + 1].tolist(), f"Node {node.outputs[0].name!r}"
-                )
-            constants.get(node.outputs[0])

@@ -10,9 +10,9 @@ import pytest
 from onnx import helper
 
 import bnlab
+from bnlab.codegen.constants import Constants
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import batchnorm
-from bnlab.graph.constants import Constants
 from bnlab.graph.load import load, opset_of
 from tests.graph.builders import Net, run
 
@@ -200,8 +200,9 @@ def test_absurd_tensor_sizes(model, dims, match):
 def test_absurd_made_constants(model, shape):
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(shape), "shape"))
     model.graph.node.append(helper.make_node("ConstantOfShape", ["shape"], ["big"]))
-    with refused("'big'"):
-        load(model)
+    for reader in bnlab.fold, bnlab.audit:
+        with refused("'big'"):
+            reader(model)
 
 
 def test_declared_input_sizes(model):

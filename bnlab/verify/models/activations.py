@@ -14,8 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from bnlab import peers
+from bnlab.codegen.constants import Constants
 from bnlab.errors import ModelError
-from bnlab.graph.constants import Constants
 from bnlab.graph.load import opset_of
 from bnlab.graph.nodes import subgraphs_of
 from bnlab.graph.shape_inference import shell

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bnlab.codegen.constants import Constants, check_made_constants
+from bnlab.dtypes import Array
 from bnlab.errors import InputError, ModelError
-from bnlab.graph import foldable
+from bnlab.folding import foldable
 from bnlab.graph.batchnorm import is_batch_norm
-from bnlab.graph.constants import Array, Constants
 from bnlab.graph.load import Source, inline_functions, load
 from bnlab.graph.nodes import every_node, name_of, title
 from bnlab.graph.shape_inference import Inferred
@@ -34,6 +35,7 @@ def audit(source: Source, inputs: Any = None, module: Any = None, *, backend: st
     if module is not None and inputs is None:
         raise InputError("Comparing with a module needs data to run both on. Pass inputs= too.")
     model = load(source)
+    check_made_constants(model)
     feeds = None if inputs is None else _bind(model.graph, inputs)
     inferred = Inferred(model)
     constants = Constants(inferred)

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.dtypes import DType
+from bnlab.dtypes import Array, DType
 from bnlab.graph.batchnorm import PARAMETERS
-from bnlab.graph.constants import Array
 from bnlab.verify.comparing.files import Arrays
 from bnlab.verify.models.module_outputs import AGAIN, Outputs, run_copy
 from bnlab.verify.models.report import Finding, Layer, count

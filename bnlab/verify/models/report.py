@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bnlab.graph.constants import Array
+from bnlab.dtypes import Array
 from bnlab.graph.nodes import Dims
 from bnlab.show import Document, Heading, Report, Table, Text
 from bnlab.verify.comparing.difference import Difference

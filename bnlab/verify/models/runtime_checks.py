@@ -8,10 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from bnlab import functional, reference
-from bnlab.dtypes import FLOAT16, FLOATS
+from bnlab.dtypes import FLOAT16, FLOATS, Array
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import batchnorm
-from bnlab.graph.constants import Array
 from bnlab.verify.models.activations import Activations, RunFailed, Unavailable
 from bnlab.verify.models.report import Finding, Layer
 from bnlab.verify.models.static_checks import FLOAT16_MAX, KEEP_WIDE, parameter_findings

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bnlab.codegen.constants import Constants
+from bnlab.dtypes import Array
 from bnlab.errors import ModelError
 from bnlab.graph import batchnorm
-from bnlab.graph.constants import Array, Constants
 from bnlab.graph.nodes import has_reference, is_op
 from bnlab.graph.shape_inference import Inferred
 from bnlab.verify.models.report import Finding, Layer

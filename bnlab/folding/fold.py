@@ -9,12 +9,13 @@ from typing import Literal, overload
 import onnx
 import onnx_ir as ir
 
-from bnlab.graph.constants import Array, Constants
-from bnlab.graph.foldable import Linear, decide
+from bnlab.codegen.constants import Constants, check_made_constants
+from bnlab.dtypes import Array
+from bnlab.folding.foldable import Linear, decide
+from bnlab.folding.write_back import Patch, remove
 from bnlab.graph.load import MENTIONS, Source, load, load_proto
 from bnlab.graph.nodes import every_node, name_of, title
 from bnlab.graph.shape_inference import Inferred
-from bnlab.graph.write_back import Patch, remove
 from bnlab.show import Document, Heading, Report, Table
 
 LEFT_KEY = "bnlab.fold.left"
@@ -66,6 +67,7 @@ def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onn
     """
     proto = load_proto(source)
     model = load(proto)
+    check_made_constants(model)
     inferred = Inferred(model)
     constants = Constants(inferred)
     decisions = decide(model, inferred, constants)

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from bnlab.codegen.constants import OPERATORS, Constants
+from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array
 from bnlab.errors import ModelError
 from bnlab.graph import batchnorm
-from bnlab.graph.constants import OPERATORS, Array, Constants
 from bnlab.graph.files import MAX_BYTES
 from bnlab.graph.load import MENTIONS
 from bnlab.graph.nodes import attributes, every_node, has_reference, input_at, is_op, title

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 from onnx.numpy_helper import saturate_cast, to_float8e8m0
 
+from bnlab.dtypes import Array
 from bnlab.errors import ModelError
+from bnlab.graph import validate
 from bnlab.graph.files import MAX_BYTES
 from bnlab.graph.nodes import attributes, dims_of, has_reference, title
 from bnlab.graph.shape_inference import Inferred
-
-Array = NDArray[Any]
 
 
 def _constant(**attrs: Any) -> Any:
@@ -205,3 +204,16 @@ def _settle(array: Array) -> Array:
     if array.dtype == object and all(isinstance(item, int) for item in array.flat):
         return array.astype(np.int64)
     return array
+
+
+def check_made_constants(model: ir.Model) -> None:
+    """ConstantOfShape and Expand declare sizes too. Constants holds them as views, and counts them."""
+    constants = Constants()
+    for node in model.graph.all_nodes():
+        if node.op_type in ("ConstantOfShape", "Expand") and node.domain == "":
+            shape = constants.get(node.inputs[-1])
+            if shape is not None and shape.ndim == 1 and shape.dtype == np.int64:
+                validate.check_shape(
+                    shape[: validate.MAX_RANK + 1].tolist(), f"Node {node.outputs[0].name!r}"
+                )
+            constants.get(node.outputs[0])

@@ -1,0 +1,1 @@
+"""`bnlab.fold`: BatchNormalization folded into the layers beside it."""
