@@ -3,29 +3,25 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from inspect import signature
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from bnlab.codegen import constants
+from bnlab.codegen.apply import apply
 from bnlab.codegen.expr import Expr
 from bnlab.codegen.lowering.schedule import Schedule, schedule
 from bnlab.codegen.operators import OPERATORS
-from bnlab.codegen.operators.trace import MAX_AHEAD_BYTES, Trace, Undecided
+from bnlab.codegen.operators.trace import Trace, Undecided
 from bnlab.codegen.operators.work import Node, Tensor, Work, known
 from bnlab.codegen.program import Target
 from bnlab.codegen.signature import Signature, signature_of
 from bnlab.dtypes import FLOATS
 from bnlab.errors import ModelError
-from bnlab.graph import batchnorm
 from bnlab.graph.load import Source, inline_functions, load, opset_of
-from bnlab.graph.nodes import attributes, name_of, title
+from bnlab.graph.nodes import name_of, title
 
 FIRST_OPSET = 6
-_parameters = cache(signature)
 
 
 @dataclass(frozen=True)
@@ -94,21 +90,26 @@ class Graph:
             assert value.const_value is not None
             tensors[value] = known(value.const_value.numpy())
         t = Trace(self._opset)
-        ahead, views, made = [], [], 0
+        ahead, views = [], []
         for node in self._graph:
-            t.node = Node(node.op_type, name_of(node))
-            t.used = tuple(bool(value.uses()) or value.is_graph_output() for value in node.outputs)
             recorded = len(t.work)
-            results = self._apply(t, node, [None if v is None else tensors[v] for v in node.inputs])
-            tensors.update((v, r) for v, r in zip(node.outputs, results, strict=False) if r is not None)
-            first = tensors[node.outputs[0]]
-            if first.value is not None:
+            try:
+                given = [None if value is None else tensors[value] for value in node.inputs]
+                if (folded := _fold(node, given)) is not None:
+                    t.node, tensors[node.outputs[0]] = Node(node.op_type, name_of(node)), folded
+                elif node.op_type not in OPERATORS:
+                    raise Undecided(f"{title(node)} works on a dynamic size")
+                else:
+                    tensors |= apply(t, node, given)
+                require_kernels(t.work[recorded:])
+            except ValueError as error:
+                raise ModelError(
+                    f"Can't compile {title(node)}: {error}. Check the node and what reaches it."
+                ) from None
+            if tensors[node.outputs[0]].value is not None:
                 ahead.append(t.node)
-                made += first.value.nbytes if first.value.base is None else 0
             elif len(t.work) == recorded:
                 views.append(t.node)
-            if made > MAX_AHEAD_BYTES:
-                raise ModelError(f"Constants pass the limit of 2 GiB at {title(node)}. Use a smaller model.")
         outputs = tuple(tensors[value] for value in self._graph.outputs)
         if any(out.value is not None and out.value.dtype == object for out in outputs):
             raise Undecided("an output holds a dynamic size")
@@ -125,44 +126,6 @@ class Graph:
                 raise Undecided(f"the model doesn't give the rank of input {declared.name!r}")
             tensors.append(Tensor(declared.shape, declared.dtype))
         return tensors
-
-    def _apply(self, t: Trace, node: ir.Node, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
-        if (folded := _fold(node, inputs)) is not None:
-            return (folded,)
-        if (function := OPERATORS.get(node.op_type)) is None:
-            raise Undecided(f"{title(node)} works on a dynamic size")
-        keywords = self._keywords(node, inputs)
-        try:
-            _parameters(function).bind(t, *inputs, **keywords)
-        except TypeError as error:
-            raise ModelError(f"{title(node)} is malformed: {error}. Export the model again.") from None
-        try:
-            results = function(t, *inputs, **keywords)
-        except ValueError as error:
-            raise ModelError(
-                f"Can't compile {title(node)}: {error}. Check the node and what reaches it."
-            ) from None
-        return results if isinstance(results, tuple) else (results,)
-
-    def _keywords(self, node: ir.Node, inputs: list[Tensor | None]) -> dict[str, Any]:
-        if batchnorm.is_batch_norm(node):
-            spec = batchnorm.parse(node, self._opset)
-            x, *parameters = (tensor.shape for tensor in inputs if tensor)
-            return {
-                "eps": spec.eps,
-                "momentum": spec.momentum,
-                "training": spec.mode == "train",
-                "per_element": spec.per_element(x, parameters),
-            }
-        keywords = attributes(node)
-        if "value" in keywords:
-            keywords["value"] = keywords["value"].numpy()
-        if "to" in keywords:
-            try:
-                keywords["to"] = np.dtype(ir.DataType(keywords["to"]).numpy())
-            except (TypeError, ValueError):
-                raise ModelError(f"{title(node)} casts to an unknown type. Export the model again.") from None
-        return keywords
 
     def _require_support(self) -> None:
         declared = zip(self._graph.inputs, self.signature.inputs, strict=True)
@@ -184,6 +147,16 @@ class Graph:
                 "ahead. Cut out the part that you need with onnx.utils.extract_model, or use bnlab.audit "
                 "and bnlab.fold, which take any operator."
             )
+
+
+def require_kernels(work: Sequence[Work]) -> None:
+    for item in work:
+        for tensor in (*(operand.tensor for operand in item.operands), item.out):
+            if tensor.dtype not in FLOATS:
+                raise ValueError(
+                    f"it would need a kernel for {tensor.dtype}, and kernels work on float32, float64, "
+                    "float16 and bfloat16"
+                )
 
 
 def _fold(node: ir.Node, inputs: list[Tensor | None]) -> Tensor | None:

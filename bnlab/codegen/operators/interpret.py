@@ -1,5 +1,6 @@
-"""Runs traced work in float64 NumPy. It shares no code with the kernels, so it can check them."""
+"""Runs traced work in NumPy, to evaluate constants, and to check kernels, with which it shares no code."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from bnlab import reference
 from bnlab.codegen.expr import Size, evaluate
+from bnlab.codegen.operators.dims import dense_strides
 from bnlab.codegen.operators.work import (
     Map,
     Mean,
@@ -19,6 +21,7 @@ from bnlab.codegen.operators.work import (
     Train,
     Work,
 )
+from bnlab.dtypes import FLOATS
 
 
 def interpret(
@@ -28,32 +31,77 @@ def interpret(
     sizes: Mapping[str, int],
     *,
     rounded: bool = False,
+    own_types: bool = False,
 ) -> list[np.ndarray]:
-    """With `rounded`, each intermediate is rounded to its own type, as if it were stored."""
+    """In float64. With `rounded`, each intermediate is rounded to its own type, as if it were stored.
+
+    `own_types` rounds too, but widens only floats, and only for work of several steps. A result may then be
+    a view of a constant.
+    """
     values = dict(given)
 
-    def numbers(shape: Sequence[Size]) -> list[int]:
-        return [evaluate(size, sizes) for size in shape]
-
-    def whole(tensor: Tensor) -> np.ndarray:
-        stored = values[tensor.memory] if tensor.value is None else tensor.value
-        return np.array(stored, np.float64, order="C").reshape(numbers(tensor.shape))
-
-    def read(operand: Operand, shape: Sequence[Size]) -> np.ndarray:
-        return as_strided(whole(operand.tensor), numbers(shape), [8 * s for s in numbers(operand.strides)])
+    def whole(tensor: Tensor, exact: bool) -> np.ndarray:
+        stored = np.asarray(values[tensor.memory] if tensor.value is None else tensor.value)
+        if not own_types or (not exact and stored.dtype in FLOATS):
+            stored = stored.astype(np.float64, copy=False)
+        return stored.reshape(numbers(tensor.shape, sizes))
 
     with np.errstate(all="ignore"):
         for item in work:
-            shape = item.out.shape
-            if isinstance(item, Map):
-                results = {item.out: item.in_numpy(*(read(operand, shape) for operand in item.operands))}
-            elif isinstance(item, Product):
-                (a, b), (*batch, m, n) = item.operands, shape
-                results = {item.out: read(a, (*batch, m, item.k)) @ read(b, (*batch, item.k, n))}
-            else:
-                results = _along_axes(item, *(whole(operand.tensor) for operand in item.operands))
-            values.update({t: v.astype(t.dtype) if rounded else v for t, v in results.items()})
-    return [whole(tensor) for tensor in outputs]
+            exact = item.moves or (isinstance(item, Map) and _rounds_once(item))
+            results = compute(item, [whole(operand.tensor, exact) for operand in item.operands], sizes)
+            for tensor, value in results.items():
+                value = np.asarray(value)
+                if (rounded or own_types) and value.dtype != object:
+                    value = value.astype(tensor.dtype, copy=False)
+                # Only now, so that a constant that is one number throughout is never allocated.
+                shape = numbers(tensor.shape, sizes)
+                values[tensor] = np.broadcast_to(value, shape) if isinstance(item, Map) else value
+    return [whole(tensor, True) for tensor in outputs]
+
+
+def _rounds_once(work: Map) -> bool:
+    return isinstance(work.in_numpy, np.ufunc) or work.in_numpy is np.asarray
+
+
+def numbers(shape: Sequence[Size], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(evaluate(size, sizes) for size in shape)
+
+
+def read(operand: Operand, x: np.ndarray, shape: Sequence[Size], sizes: Mapping[str, int]) -> np.ndarray:
+    """A view of the operand's values `x`, for work that walks `shape`. An axis that repeats has size 1.
+
+    `x` may stack several values on leading axes, which are kept.
+    """
+    strides, stack = numbers(operand.strides, sizes), x.shape[: x.ndim - operand.tensor.rank]
+    if 0 in (full := numbers(shape, sizes)):
+        return np.empty((*stack, *full), x.dtype)
+    own = [n if stride else 1 for n, stride in zip(full, strides, strict=True)]
+    size = math.prod(x.shape[len(stack) :])
+    if math.prod(own) == size and strides == dense_strides(own):
+        return x.reshape((*stack, *own))
+    flat = np.ascontiguousarray(x).reshape(*stack, size)
+    if flat.dtype != object:
+        flat = flat.view(f"V{x.itemsize}")  # as_strided can't describe the types of ml_dtypes
+    steps = (*flat.strides[:-1], *(stride * x.itemsize for stride in strides))
+    return as_strided(flat, (*stack, *own), steps, writeable=False).view(x.dtype)
+
+
+def compute(work: Work, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) -> dict[Tensor, np.ndarray]:
+    """The results of `work` on its operands' values. That of a Map may still need broadcasting."""
+    if isinstance(work, Map):
+        pairs = zip(work.operands, arrays, strict=True)
+        return {work.out: work.in_numpy(*(read(operand, x, work.out.shape, sizes) for operand, x in pairs))}
+    if isinstance(work, Product):
+        a, b = (factor(work, side, x, sizes) for side, x in enumerate(arrays))
+        return {work.out: np.broadcast_to(a @ b, numbers(work.out.shape, sizes))}
+    return _along_axes(work, *arrays)
+
+
+def factor(work: Product, side: int, x: np.ndarray, sizes: Mapping[str, int]) -> np.ndarray:
+    """The left (0) or right (1) operand of a product, as `@` takes it."""
+    *batch, m, n = work.out.shape
+    return read(work.operands[side], x, (*batch, work.k, n) if side else (*batch, m, work.k), sizes)
 
 
 def _along_axes(work: Work, x: np.ndarray, *parameters: np.ndarray) -> dict[Tensor, np.ndarray]:

@@ -12,7 +12,7 @@ from bnlab.codegen.expr import Expr, Size, equal
 from bnlab.codegen.host import c_double
 from bnlab.codegen.operators.dims import Shape, is_static, text
 from bnlab.codegen.operators.work import Map, Node, Operand, Tensor, Work
-from bnlab.dtypes import FLOATS, DType
+from bnlab.dtypes import DType
 
 MAX_AHEAD_BYTES = 2**31
 
@@ -35,6 +35,10 @@ class Undecided(Exception):
     """What a node does depends on a size or value that only a call will give."""
 
 
+class Unsupported(ValueError):
+    """A node is valid ONNX, in a form that bnlab doesn't implement."""
+
+
 @dataclass
 class Trace:
     """`conditions` are what the recorded work assumes about run-time sizes."""
@@ -44,6 +48,7 @@ class Trace:
     used: tuple[bool, ...] = ()  # for each output of the node, whether anything reads it
     work: list[Work] = field(default_factory=list)
     conditions: dict[Expr, None] = field(default_factory=dict)
+    made: int = 0  # bytes of the constants that were computed ahead
 
     def require(self, condition: Size, otherwise: str) -> None:
         if isinstance(condition, Expr):
@@ -75,12 +80,6 @@ class Trace:
         return Operand.over(tensor, shape)
 
     def add(self, work: Work) -> Tensor:
-        for tensor in (*(operand.tensor for operand in work.operands), work.out):
-            if tensor.dtype not in FLOATS:
-                raise ValueError(
-                    f"it would need a kernel for {tensor.dtype}, and kernels work on float32, float64, "
-                    "float16 and bfloat16"
-                )
         self.work.append(work)
         return work.out
 

@@ -90,13 +90,19 @@ class Work:
     def outputs(self) -> tuple[Tensor, ...]:
         return (self.out,)
 
+    @property
+    def moves(self) -> bool:
+        """Whether each element of `out` is an element of an operand, at a place that is known ahead."""
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class Map(Work):
     """out = formula, element by element.
 
     `formula` is C, with {0}, {1}, ... for the operands. Their type, V, is Real or a vector of it.
-    `in_numpy` is the same function for `interpret`, which checks standalone code.
+    `in_numpy` is the same function for `interpret`. `bounds` knows the function by its `activation`, or else
+    by `in_numpy`, which is then no lambda.
     `plain` spells it out for the plain kernels, if `formula` calls a helper.
     """
 
@@ -108,7 +114,11 @@ class Map(Work):
     @classmethod
     def copy(cls, node: Node, source: Operand, out: Tensor) -> Map:
         """Reorders, broadcasts or casts, as `source` and `out` imply."""
-        return cls(node, (source,), out, "{0}", np.array)
+        return cls(node, (source,), out, "{0}", np.asarray)
+
+    @property
+    def moves(self) -> bool:
+        return self.in_numpy is np.asarray and self.out.dtype == self.operands[0].tensor.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,3 +165,7 @@ class Splice(Work):
     """Joins (outer, n, inner) operands along axis 1, or takes the `picks` of a lone operand along it."""
 
     picks: np.ndarray | None = None
+
+    @property
+    def moves(self) -> bool:
+        return True
