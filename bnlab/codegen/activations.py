@@ -1,16 +1,15 @@
 """The activations that can be fused into a kernel. Their formulas are in templates/formulas.h."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from bnlab.codegen.host import c_double
 
 
 @dataclass(frozen=True)
 class Activation:
-    """`constants` is (alpha,) for leaky_relu and (low, high) for clip."""
+    """`name` is a function of formulas.h, and `constants` are its arguments after the value."""
 
-    name: Literal["relu", "leaky_relu", "clip", "sigmoid", "tanh"]
+    name: str
     constants: tuple[float, ...] = ()
 
     def apply(self, value: str, real: str = "Real") -> str:

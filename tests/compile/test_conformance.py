@@ -31,6 +31,8 @@ def exclusion(case):
         return "strings, and types of 8 bits or fewer that NumPy lacks"
     if graph.node[0].op_type == "Dropout" and len(inputs) == 3 and inputs[2] and inputs[1]:
         return "random output"
+    if graph.node[0].op_type == "Pow" and types[0] not in FLOATS and types[1] in FLOATS:
+        return "integers computed from floating-point data"
     return None
 
 

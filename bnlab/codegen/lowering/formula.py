@@ -8,6 +8,16 @@ from bnlab.codegen.lowering.memory import Memory, roles_of
 from bnlab.codegen.operators.work import Map, Mean, Normalize, Product, Softmax, Splice, Train, Work
 
 _LITERAL = re.compile(r"Real\((\([^()]*\)|[^()]*)\)")  # Real(0.5), or Real((1e308 * 10)) for infinity
+_FUNCTIONS = {
+    "error_function": "erf",
+    "exponential": "exp",
+    "hyperbolic_tangent": "tanh",
+    "logarithm": "log",
+    "magnitude": "abs",
+    "raised": "pow",
+    "sign_of": "sign",
+    "square_root": "sqrt",
+}
 
 
 def formula_of(group: Group, memory: Memory) -> tuple[str, ...]:
@@ -31,7 +41,7 @@ def _expression(work: Work, operands: list[str]) -> str:
     match work:
         case Map() if work.formula != "{0}":
             formula = _LITERAL.sub(_number, work.formula)
-            return formula.replace("hyperbolic_tangent", "tanh").format(*operands)
+            return re.sub(r"\w+", lambda word: _FUNCTIONS.get(word[0], word[0]), formula).format(*operands)
         case Product():
             # Constant weights count as (k, n), however they are stored.
             transposed = (

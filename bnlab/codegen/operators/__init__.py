@@ -4,7 +4,24 @@ A function gets the `Trace` and its input tensors, records kernel work on the tr
 ahead, and returns its outputs. Nothing here imports ONNX.
 """
 
-from bnlab.codegen.operators import ahead, elementwise, layout, normalization, products, reductions
+from bnlab.codegen.operators import (
+    activations,
+    ahead,
+    elementwise,
+    layout,
+    normalization,
+    products,
+    reductions,
+)
 from bnlab.codegen.operators.trace import OPERATORS
 
-__all__ = ["OPERATORS", "ahead", "elementwise", "layout", "normalization", "products", "reductions"]
+__all__ = [
+    "OPERATORS",
+    "activations",
+    "ahead",
+    "elementwise",
+    "layout",
+    "normalization",
+    "products",
+    "reductions",
+]

@@ -1,29 +1,47 @@
-"""Arithmetic and activations."""
+"""Arithmetic and the functions of the C library."""
 
+import math
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
-from bnlab.codegen.activations import RELU, Activation
 from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.dims import product, quotient
-from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, literal, numbers_of, one_type, operator
-from bnlab.codegen.operators.work import Tensor, known
+from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, numbers_of, one_type, operator
+from bnlab.codegen.operators.work import Map, Operand, Tensor, known
+from bnlab.dtypes import FLOATS, compute_type
 
 _SIGNS = {"Add": ("+", np.add), "Sub": ("-", np.subtract), "Mul": ("*", np.multiply), "Div": ("/", np.divide)}
+erf = np.vectorize(math.erf, [np.float64])
+# For the tuned kernels, the plain ones and NumPy.
+_FUNCTIONS: dict[str, tuple[str, str | None, Callable[..., np.ndarray]]] = {
+    "Abs": ("magnitude({0})", "fabs({0})", np.abs),
+    "Erf": ("error_function({0})", "erf({0})", erf),
+    "Exp": ("exponential({0})", "exp({0})", np.exp),
+    "Log": ("logarithm({0})", "log({0})", np.log),
+    "Neg": ("-{0}", None, np.negative),
+    "Reciprocal": ("1 / {0}", None, np.reciprocal),
+    "Sign": ("sign_of({0})", "{0} < 0 ? -1 : {0} > 0 ? 1 : {0}", np.sign),
+    "Sqrt": ("square_root({0})", "sqrt({0})", np.sqrt),
+}
 
 
 @operator(*_SIGNS)
 def arithmetic(t: Trace, a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
     sign, in_numpy = _SIGNS[t.node.op_type]
-    if broadcast and axis is not None:  # in opset 6, b lines up with a at `axis`
-        b = b.view(b.shape + (1,) * (a.rank - axis_of(axis, a.rank) - b.rank))
+    b = lined_up(a, b, axis if broadcast else None)
     if a.value is not None and b.value is not None:
         on_each = np.frompyfunc(lambda p, q: _on_sizes(sign, p, q), 2, 1)
         return known(
             np.array(on_each(a.value.astype(object), b.value.astype(object)), object), one_type(a, b)
         )
     return t.map(f"{{0}} {sign} {{1}}", in_numpy, a, b)
+
+
+def lined_up(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
+    """In opset 6, the first axis of b may go with a given `axis` of a."""
+    return b if axis is None else b.view(b.shape + (1,) * (a.rank - axis_of(axis, a.rank) - b.rank))
 
 
 def _on_sizes(sign: str, a: Size, b: Size) -> Size:
@@ -48,55 +66,28 @@ def extreme(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
     return x
 
 
-def _activate(
-    t: Trace, x: Tensor, activation: Activation, plain: str, in_numpy: Callable[..., np.ndarray]
-) -> Tensor:
-    return t.map(activation.apply("{0}"), in_numpy, x, activation=activation, plain=plain)
+@operator("Sum")
+def total(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
+    return reduce(lambda a, b: t.map("{0} + {1}", np.add, a, b), others, x)
 
 
-@operator("Relu")
-def relu(t: Trace, x: Tensor) -> Tensor:
-    return _activate(t, x, RELU, "{0} < 0 ? 0 : {0}", lambda v: np.maximum(v, 0))
+@operator(*_FUNCTIONS)
+def function(t: Trace, x: Tensor) -> Tensor:
+    formula, plain, in_numpy = _FUNCTIONS[t.node.op_type]
+    return t.map(formula, in_numpy, x, plain=plain)
 
 
-@operator("LeakyRelu")
-def leaky_relu(t: Trace, x: Tensor, *, alpha: float = float(np.float32(0.01))) -> Tensor:
-    plain = f"{{0}} < 0 ? {literal(alpha)} * {{0}} : {{0}}"
-    return _activate(t, x, Activation("leaky_relu", (alpha,)), plain, lambda v: np.where(v < 0, alpha * v, v))
-
-
-@operator("Sigmoid")
-def sigmoid(t: Trace, x: Tensor) -> Tensor:
-    plain = "{0} < 0 ? exp({0}) / (1 + exp({0})) : 1 / (1 + exp(-{0}))"  # exp never overflows
-    return _activate(t, x, Activation("sigmoid"), plain, lambda v: 1 / (1 + np.exp(-v)))
-
-
-@operator("Tanh")
-def tanh(t: Trace, x: Tensor) -> Tensor:
-    return _activate(t, x, Activation("tanh"), "tanh({0})", np.tanh)
-
-
-@operator("Clip")
-def clip(t: Trace, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    """The bounds are attributes before opset 11, and inputs from then on."""
-    if x.value is not None and x.dtype.kind in "iu":
-        least, most = (numbers_of(b, "a bound") if isinstance(b, Tensor) else None for b in (min, max))
-        return known(np.clip(numbers_of(x, "its input"), least, most))
-    limit = float(np.finfo(np.float32).max) if t.opset < 11 else np.inf
-    bounds = -limit if min is None else min, limit if max is None else max
-    with np.errstate(over="ignore"):  # an attribute is a float32, which a half may not hold
-        low, high = (b if isinstance(b, Tensor) else known(np.array(b, x.dtype)) for b in bounds)
-    t.same(product((low.size, high.size)), 1, "each bound must be one number")
-    if low.value is None or high.value is None:
-        plain = "({0} < {1} ? {1} : {0}) > {2} ? {2} : {0} < {1} ? {1} : {0}"
-        return t.map("clip({0}, {1}, {2})", np.clip, x, low.view(()), high.view(()), plain=plain)
-    constants = float(low.value.item()), float(high.value.item())
-    plain = _clip_formula(*constants)
-    return _activate(t, x, Activation("clip", constants), plain, lambda v: np.clip(v, *constants))
-
-
-def _clip_formula(low: float, high: float) -> str:
-    """With no test for a bound that is absent. If the bounds cross, the upper one wins."""
-    below = f"{{0}} < {literal(low)} ? {literal(high if low > high else low)} : " * (low > -np.inf)
-    above = f"{{0}} > {literal(high)} ? {literal(high)} : " * (high < np.inf)
-    return below + above + "{0}"
+@operator("Pow")
+def power(t: Trace, x: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+    """The exponent may have another type than x."""
+    exponent = lined_up(x, exponent, axis if broadcast else None)
+    shape = t.broadcast(x.shape, exponent.shape)
+    if exponent.value is not None:
+        value = numbers_of(exponent, "the exponent")
+        if value.size == 1 and (whole := value.item()) in (2, 3):
+            return t.map(" * ".join(["{0}"] * int(whole)), lambda v: v ** int(whole), x.view(shape))
+        if x.dtype in FLOATS and exponent.dtype not in FLOATS:
+            exponent = known(value.astype(compute_type(x.dtype)))
+    operands = Operand.over(x, shape), Operand.over(exponent, shape)
+    plain = "pow((double){0}, (double){1})"
+    return t.add(Map(t.node, operands, Tensor(shape, x.dtype), "raised({0}, {1})", np.power, plain=plain))

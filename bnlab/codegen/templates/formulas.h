@@ -1,14 +1,25 @@
 {# V is one value or a vector of them: `a - V{}` is a in every lane. In each activation, NaN stays NaN. #}
-template <class V> FORMULA V relu(V v) { return v < V{} ? V{} : v; }
+template <class V> FORMULA V at_least(V v, V bound) { return v < bound ? bound : v; }
+template <class V> FORMULA V at_most(V v, V bound) { return v > bound ? bound : v; }
+template <class V> FORMULA V relu(V v) { return at_least(v, V{}); }
 template <class V, class Real> FORMULA V leaky_relu(V v, Real alpha) { return v < V{} ? v * alpha : v; }
-template <class V, class Real> FORMULA V clip(V v, Real low, Real high) {
-  v = v < low ? low - V{} : v;
-  return v > high ? high - V{} : v;
-}
+template <class V, class Real> FORMULA V clip(V v, Real low, Real high) { return at_most(at_least(v, low - V{}), high - V{}); }
+template <class V, class Real> FORMULA V hard_sigmoid(V v, Real alpha, Real beta) { return clip(v * alpha + beta, Real(0), Real(1)); }
+template <class V, class Real> FORMULA V hard_swish(V v, Real alpha, Real beta) { return v * hard_sigmoid(v, alpha, beta); }
+template <class V, class Real> FORMULA V elu(V v, Real alpha) { return v < V{} ? alpha * exp_minus_one(v) : v; }
+template <class V, class Real> FORMULA V selu(V v, Real alpha, Real gamma) { return gamma * elu(v, alpha); }
+template <class V> FORMULA V sign_of(V v) { return v < V{} ? -1 - V{} : v > V{} ? 1 - V{} : v; }
 template <class V> FORMULA V sigmoid(V v) {
   const V small = exponential(v < V{} ? v : -v);  // exp(-|v|) can't overflow
   return (v < V{} ? small : 1 - V{}) / (1 + small);
 }
+template <class V> FORMULA V softplus(V v) {
+  const V small = exponential(-magnitude(v)), sum = 1 + small;
+  return relu(v) + (logarithm(sum) + (small - (sum - 1)) / sum);  // the last term is what the sum rounded off
+}
+template <class V, class Real> FORMULA V gelu(V v, Real scale) { return v / 2 * (1 + error_function(v * scale)); }
+// v / 2 * (1 + tanh(u)) is v * sigmoid(2 u).
+template <class V, class Real> FORMULA V gelu_tanh(V v, Real linear, Real cubic) { return v * sigmoid(v * (linear + cubic * v * v)); }
 
 // Within one channel, BN is a straight line in x. Only the backward pass uses `dx_scale`.
 template <class V> struct alignas(16) alignas(V) Line { V mean, slope, offset, dx_scale; };

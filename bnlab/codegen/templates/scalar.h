@@ -23,22 +23,19 @@ template <class T> struct Stored {
 };
 // Rounds a result to the stored type T.
 template <class T, class Real> FORMULA T narrow(Real v) { return Stored<T>::from(v); }
+{% set prefix = "" if target == "cuda" else "__builtin_" %}
+{% for ours, theirs in [
+    ("magnitude", "fabs"), ("square_root", "sqrt"), ("exponential", "exp"), ("exp_minus_one", "expm1"),
+    ("logarithm", "log"), ("hyperbolic_tangent", "tanh"), ("error_function", "erf")] %}
+FORMULA float {{ ours }}(float v) { return {{ prefix }}{{ theirs }}f(v); }
+FORMULA double {{ ours }}(double v) { return {{ prefix }}{{ theirs }}(v); }
+{% endfor %}
+FORMULA float raised(float v, float exponent) { return {{ prefix }}powf(v, exponent); }
+FORMULA double raised(double v, double exponent) { return {{ prefix }}pow(v, exponent); }
 {% if target == "cuda" %}
-FORMULA float magnitude(float v) { return fabsf(v); }
-FORMULA double magnitude(double v) { return fabs(v); }
 FORMULA double inverse_sqrt(double v) { return rsqrt(v); }
-FORMULA float exponential(float v) { return expf(v); }
-FORMULA double exponential(double v) { return exp(v); }
-FORMULA float hyperbolic_tangent(float v) { return tanhf(v); }
-FORMULA double hyperbolic_tangent(double v) { return tanh(v); }
 {% else %}
-FORMULA float magnitude(float v) { return __builtin_fabsf(v); }
-FORMULA double magnitude(double v) { return __builtin_fabs(v); }
 FORMULA double inverse_sqrt(double v) { return 1 / __builtin_sqrt(v); }
-FORMULA float exponential(float v) { return __builtin_expf(v); }
-FORMULA double exponential(double v) { return __builtin_exp(v); }
-FORMULA float hyperbolic_tangent(float v) { return __builtin_tanhf(v); }
-FORMULA double hyperbolic_tangent(double v) { return __builtin_tanh(v); }
 template <class To, class From> FORMULA To same_bits(From from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof to);

@@ -7,14 +7,9 @@ template <class V> constexpr int LANES = sizeof(V) / sizeof(V{}[0]);
 template <class V, class Real> FORMULA V splat(Real v) { return v - V{}; }  // v in every lane
 FORMULA double lane_sum(Doubles v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 FORMULA double lane_sum(Floats v) { return lane_sum(Doubles{v[0], v[1], v[2], v[3]} + Doubles{v[4], v[5], v[6], v[7]}); }
-template <class V> FORMULA V exponential(V v) {
-  for (int k = 0; k < LANES<V>; ++k) v[k] = exponential(v[k]);
-  return v;
-}
-template <class V> FORMULA V hyperbolic_tangent(V v) {
-  for (int k = 0; k < LANES<V>; ++k) v[k] = hyperbolic_tangent(v[k]);
-  return v;
-}
+
+{% include "vector_math.h" %}
+
 
 template <class V> FORMULA V read_bytes(const void* from) {
   V v;
