@@ -13,7 +13,7 @@ from functools import cache
 _COMMENT = re.compile(r"//.*|/\*.*?\*/")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _NOT_THE_NAME = re.compile(
-    r"template <[^>]*>|alignas\((?:[^()]|\([^()]*\))*\)|__attribute__\(\(.*?\)\)|\[\[\w+\]\]"
+    r"template <[^>]*>|alignas\((?:[^()]|\([^()]*\))*\)|__attribute__\(\(.*?\)\)+|\[\[\w+\]\]"
 )
 # A macro, a type, an operator (which goes with the type that it returns), or a function or constant.
 _NAME = re.compile(r"#define (\w+)|struct +(\w+)|(\w+)(?:<\w+>)? operator|(\w+) *[(=;]")

@@ -71,10 +71,12 @@ def test_wrong_arguments(block):
 def test_one_error_lists_every_unsupported_operator():
     g = Builder()
     x = g.input([1, 1, 4])
-    y = g("Erf", g("Conv", g("Erf", x), g.random(1, 1, 1)))
+    y = g("Sin", g("CumSum", g("Sin", x), np.array(0)))
     with pytest.raises(BnlabError) as error:
-        bnlab.compile(g.model(g("Sqrt", y), g("Sqrt", g.random(2, low=1, high=2))))
-    assert "\n  Erf: 'erf0', 'erf2'\n  Conv: 'conv1'\n  Sqrt on run-time data: 'sqrt3'\n" in str(error.value)
+        bnlab.compile(g.model(g("Mod", y, y, fmod=1), g("Mod", g.random(2), g.random(2), fmod=1)))
+    assert "\n  Sin: 'sin0', 'sin2'\n  CumSum: 'cumsum1'\n  Mod on run-time data: 'mod3'\n" in str(
+        error.value
+    )
 
 
 @pytest.mark.parametrize(
