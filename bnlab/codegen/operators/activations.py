@@ -26,7 +26,7 @@ def relu(t: Trace, x: Tensor) -> Tensor:
 @operator("LeakyRelu")
 def leaky_relu(t: Trace, x: Tensor, *, alpha: float = float(np.float32(0.01))) -> Tensor:
     plain = f"{{0}} < 0 ? {literal(alpha)} * {{0}} : {{0}}"
-    return _activate(t, x, Activation("leaky_relu", (alpha,)), plain, lambda v: np.where(v < 0, alpha * v, v))
+    return _activate(t, x, Activation("leaky_relu", (alpha,)), plain, lambda v: leaky(v, alpha))
 
 
 @operator("PRelu")
@@ -35,7 +35,11 @@ def prelu(t: Trace, x: Tensor, slope: Tensor) -> Tensor:
         slope = lined_up(x, slope, 1)
     t.stretch(slope, x.shape)
     plain = "{0} < 0 ? {1} * {0} : {0}"
-    return t.map("leaky_relu({0}, {1})", lambda v, a: np.where(v < 0, a * v, v), x, slope, plain=plain)
+    return t.map("leaky_relu({0}, {1})", leaky, x, slope, plain=plain)
+
+
+def leaky(x: np.ndarray, slope: np.ndarray | float) -> np.ndarray:
+    return np.where(x < 0, slope * x, x)
 
 
 @operator("Elu")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -12,7 +12,17 @@ from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, numbers_of,
 from bnlab.codegen.operators.work import Map, Operand, Tensor, known
 from bnlab.dtypes import FLOATS, compute_type
 
-_SIGNS = {"Add": ("+", np.add), "Sub": ("-", np.subtract), "Mul": ("*", np.multiply), "Div": ("/", np.divide)}
+
+def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b)  # integers round towards 0
+
+
+_SIGNS: dict[str, tuple[str, Callable[..., np.ndarray]]] = {
+    "Add": ("+", np.add),
+    "Sub": ("-", np.subtract),
+    "Mul": ("*", np.multiply),
+    "Div": ("/", divide),
+}
 erf = np.vectorize(math.erf, [np.float64])
 # For the tuned kernels, the plain ones and NumPy.
 _FUNCTIONS: dict[str, tuple[str, str | None, Callable[..., np.ndarray]]] = {
@@ -31,7 +41,7 @@ _FUNCTIONS: dict[str, tuple[str, str | None, Callable[..., np.ndarray]]] = {
 def arithmetic(t: Trace, a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
     sign, in_numpy = _SIGNS[t.node.op_type]
     b = lined_up(a, b, axis if broadcast else None)
-    if a.value is not None and b.value is not None:
+    if a.value is not None and b.value is not None and object in (a.value.dtype, b.value.dtype):
         on_each = np.frompyfunc(lambda p, q: _on_sizes(sign, p, q), 2, 1)
         return known(
             np.array(on_each(a.value.astype(object), b.value.astype(object)), object), one_type(a, b)
@@ -57,13 +67,9 @@ def _on_sizes(sign: str, a: Size, b: Size) -> Size:
 def extreme(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
     """What PyTorch's exporter writes for a clamp with one bound. NaN wins, as in NumPy."""
     sign, in_numpy = (">", np.maximum) if t.node.op_type == "Max" else ("<", np.minimum)
-    for other in others:
-        if x.value is not None and other.value is not None:
-            x = known(in_numpy(numbers_of(x, "an input"), numbers_of(other, "an input")), one_type(x, other))
-        else:
-            formula = f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
-            x = t.map(formula, in_numpy, x, other, plain=formula.replace("{0} != {0}", "isnan({0})"))
-    return x
+    formula = f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
+    plain = formula.replace("{0} != {0}", "isnan({0})")
+    return reduce(lambda a, b: t.map(formula, in_numpy, a, b, plain=plain), others, x)
 
 
 @operator("Sum")
@@ -85,9 +91,13 @@ def power(t: Trace, x: Tensor, exponent: Tensor, *, broadcast: int = 0, axis: in
     if exponent.value is not None:
         value = numbers_of(exponent, "the exponent")
         if value.size == 1 and (whole := value.item()) in (2, 3):
-            return t.map(" * ".join(["{0}"] * int(whole)), lambda v: v ** int(whole), x.view(shape))
+            return t.map(" * ".join(["{0}"] * int(whole)), partial(whole_power, n=int(whole)), x.view(shape))
         if x.dtype in FLOATS and exponent.dtype not in FLOATS:
             exponent = known(value.astype(compute_type(x.dtype)))
     operands = Operand.over(x, shape), Operand.over(exponent, shape)
     plain = "pow((double){0}, (double){1})"
     return t.add(Map(t.node, operands, Tensor(shape, x.dtype), "raised({0}, {1})", np.power, plain=plain))
+
+
+def whole_power(x: np.ndarray, n: int) -> np.ndarray:
+    return x**n
