@@ -1,4 +1,4 @@
-"""The published cases, and their PyTorch models (`zoo.models`)."""
+"""The published cases, their PyTorch models (`zoo.models`), and well-known CNNs (`zoo.cnns`)."""
 
 from bnlab.zoo.cases import CASES, PublishedCase
 from bnlab.zoo.data import data_path
