@@ -21,6 +21,9 @@ _HALVES = {"__half": "f16.h", "__nv_bfloat16": "bf16.h"}
 _INCLUDES = {"f16.h": "cuda_fp16.h", "bf16.h": "cuda_bf16.h"}
 _FIRST_HEADERS = ("scalar.h", "f16.h", "bf16.h", "vector.h", "pairs.h", "pack.h", "formulas.h")
 
+# Each unit costs a start of the compiler, so a program with few kernels stays whole.
+_SPLIT_FROM, _KERNELS_A_UNIT, _MOST_UNITS = 12, 3, 32
+
 
 def _wrap_arguments(arguments: Iterable[str], indent: int = 4, room: int = 50) -> str:
     """A comma-separated list, on lines of its own if it is longer than `room`."""
@@ -90,7 +93,11 @@ def definitions(program: Program, only: Container[Function] | None = None) -> st
 
 def kernels(program: Program, host_code: str = "") -> str:
     """Every reachable kernel, after the helpers that the kernels or `host_code` use."""
-    headers, code = _headers(program), definitions(program)
+    return _after_helpers(program, definitions(program), host_code)
+
+
+def _after_helpers(program: Program, code: str, host_code: str = "") -> str:
+    headers = _headers(program)
     halves = tuple(header for header in headers if header in _INCLUDES)
     library = [_header(path, program.target, halves) for path in headers]
     return "\n\n".join([*helpers.used_by(f"{code}\n{host_code}", library), code]).strip("\n")
@@ -118,3 +125,28 @@ def source(program: Program, *, described: bool = False) -> str:
     top = f"{title}\n{opening.describe(program)}" if described else title
     host_code = entry_point(program) if program.target == "cpp" else ""
     return "\n\n".join(filter(None, [top, includes(program), kernels(program, host_code), host_code])) + "\n"
+
+
+def units(program: Program) -> list[str]:
+    """A "cpp" program as translation units that compile side by side. The last has the entry point.
+
+    The split doesn't depend on the cores, so neither do the cache's key and the machine code.
+    """
+    functions = list(program.functions)
+    if len(functions) < _SPLIT_FROM:
+        return [source(program)]
+    size = max(_KERNELS_A_UNIT, -(-len(functions) // _MOST_UNITS))
+    texts, declarations = [], []
+    for start in range(0, len(functions), size):
+        share = functions[start : start + size]
+        code = definitions(program, share)
+        for kernel in share:
+            head = re.search(rf"(?m)^static ([^;{{\n]*void {program.functions[kernel]}\([^{{]*)", code)
+            assert head, f"{kernel.name} is not declared as `Function` describes"
+            linked = f'__attribute__((visibility("hidden"))) {head[1]}'
+            code = code.replace(head[0], linked)
+            declarations.append(f"{linked.rstrip()};")
+        texts.append(_after_helpers(program, code))
+    texts.append(_after_helpers(program, "\n\n".join([*declarations, entry_point(program)])))
+    top = includes(program)
+    return [f"{top}\n{text}\n" for text in texts]

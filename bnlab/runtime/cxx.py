@@ -7,15 +7,19 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 
 from bnlab.errors import BackendError, CompileError
 from bnlab.runtime.cache import cached
 
 NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 _COMMON = ("-std=c++17", NATIVE, "-fPIC", "-pthread")
+_QUICK_SECONDS = 1  # a build that takes less shows no progress bar
 _REMEDY = (
     "Install one (Debian and Ubuntu: apt install g++; macOS: xcode-select --install; "
     "conda: conda install cxx-compiler), or name yours in the CXX environment variable."
@@ -47,21 +51,62 @@ def identity(command: tuple[str, ...]) -> str:
     return "\n".join(sorted(result.stdout.splitlines()))
 
 
-def build_library(source: str, flags: Sequence[str] = ("-O2",), link: Sequence[str] = ()) -> Path:
-    """A cached shared library for this processor. `link` holds flags for a separate link step."""
+def build_library(
+    source: str | Sequence[str], flags: Sequence[str] = ("-O2",), link: Sequence[str] = (), jobs: int = 1
+) -> Path:
+    """A cached shared library for this processor. `link` holds flags for a separate link step.
+
+    `source` may be several translation units, of which `jobs` are compiled at a time.
+    """
     command = compiler()
+    texts = [source] if isinstance(source, str) else source
+    units = {f"kernel{index or ''}": text for index, text in enumerate(texts)}
 
     def build(library: Path) -> None:
-        library.with_name("kernel.cpp").write_text(source, encoding="utf-8")
-        for arguments in (
-            [*flags, "-c", "kernel.cpp", "-o", "kernel.o"],
-            ["-shared", "kernel.o", *link, "-o", library.name],
-        ):
-            result = _run([*command, *_COMMON, *arguments], library.parent)
-            if result.returncode:
+        def run(*arguments: str) -> None:
+            if (result := _run([*command, *_COMMON, *arguments], library.parent)).returncode:
                 raise CompileError(f"The C++ compiler rejected the source:\n{result.stderr}")
 
-    return cached((source, identity(command), *command, *_COMMON, *flags, "link", *link), ".so", build)
+        def compile_unit(name: str) -> None:
+            library.with_name(f"{name}.cpp").write_text(units[name], encoding="utf-8")
+            run(*flags, "-c", f"{name}.cpp", "-o", f"{name}.o")
+
+        if len(units) == 1:
+            compile_unit("kernel")
+        else:  # the longest first, so that the jobs end together
+            _side_by_side(compile_unit, sorted(units, key=lambda name: -len(units[name])), jobs)
+        run("-shared", *(f"{name}.o" for name in units), *link, "-o", library.name)
+
+    return cached((*texts, identity(command), *command, *_COMMON, *flags, "link", *link), ".so", build)
+
+
+def _side_by_side(work: Callable[[str], None], names: Sequence[str], jobs: int) -> None:
+    """Not a ThreadPoolExecutor, which refuses work from a server's threads once the main one has ended."""
+    from bnlab.show.progress import progress_bar
+
+    waiting = deque(names)
+    outcomes: SimpleQueue[Exception | None] = SimpleQueue()
+
+    def serve() -> None:
+        with contextlib.suppress(IndexError):
+            while name := waiting.popleft():
+                try:
+                    work(name)
+                    outcomes.put(None)
+                except Exception as error:
+                    outcomes.put(error)
+
+    threads = [threading.Thread(target=serve) for _ in names[:jobs]]
+    try:
+        for thread in threads:
+            thread.start()
+        for _ in progress_bar(names, desc="compiling", unit="part", delay=_QUICK_SECONDS):
+            if error := outcomes.get():
+                raise error
+    finally:  # an error or an interrupt waits only for the compilers that have started
+        waiting.clear()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
 
 
 def warnings(source: str, flags: Sequence[str]) -> str:

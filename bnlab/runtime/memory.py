@@ -11,6 +11,8 @@ from typing import Any
 import _cffi_backend
 import numpy as np
 
+from bnlab.runtime.cpu.threads import release_arenas
+
 SMALLEST = 1 << 18  # below this, malloc reuses memory well enough
 MAX_BYTES = 1 << 29
 MAX_BLOCKS = 128
@@ -68,5 +70,6 @@ def take(size: int, kind: type[Block] = Block) -> Any:
 
 
 def release() -> None:
-    """Give the idle blocks back to the system."""
+    """Give the idle blocks, and the cpu back end's scratch memory, back to the system."""
     _blocks.clear()
+    release_arenas()

@@ -49,6 +49,7 @@ def body(program: Program, traced: Traced, weights: Weights, common: Mapping[str
         "standalone/session.j2",
         entry_point="" if cuda else render.entry_point(program, "static inline"),
         host=Host(program) if cuda else None,
+        has_scratch=bool(program.scratch[0]),
         weights=weights,
         inputs=[Port.of(f"input{i}", tensor) for i, tensor in enumerate(traced.inputs)],
         outputs=[Port.of(f"output{i}", tensor) for i, tensor in enumerate(traced.outputs)],

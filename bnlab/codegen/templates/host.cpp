@@ -11,6 +11,10 @@ struct Bound {
 {% for buffer in program.constants %}
   const {{ buffer.dtype | c_type }}* {{ buffer.name }};
 {% endfor %}
+{% if host.scratch %}
+  void* (*take_arena)(long long bytes);
+  void (*return_arena)(void* memory);
+{% endif %}
 };
 
 {% if program.launches() | selectattr("grid", "defined") | selectattr("grid") | list %}
@@ -28,9 +32,10 @@ static __attribute__((noinline)) void launch(const Bound* bound, long long tasks
 // Memory for one call's intermediate values: on the stack if it is small, and aligned to a cache line.
 struct Scratch {
   char small[1 << 14];
+  const Bound* bound;
   void* large;
-  explicit Scratch(long long bytes) : large(bytes + 64 > (1 << 14) ? __builtin_malloc(bytes + 64) : small) {}
-  ~Scratch() { if (large != small) __builtin_free(large); }
+  Scratch(const Bound* b, long long bytes) : bound(b), large(bytes + 64 > (1 << 14) ? b->take_arena(bytes + 64) : small) {}
+  ~Scratch() { if (large && large != small) bound->return_arena(large); }
   char* at(long long offset) { return (char*)large + (-(unsigned long long)large & 63) + offset; }
 };
 
@@ -58,7 +63,7 @@ struct Scratch {
 {% for line in host.scratch_declarations %}
   {{ line }}
 {% endfor %}
-  Scratch scratch({{ host.scratch_bytes }});
+  Scratch scratch(bound, {{ host.scratch_bytes }});
   if (!scratch.large) return 1;
 {% for buffer, offset in host.scratch %}
   auto* {{ buffer.name }} = ({{ buffer.dtype | c_type }}*)scratch.at({{ offset }});

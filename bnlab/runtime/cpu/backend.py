@@ -47,9 +47,9 @@ class Cpu:
     def bind(self, program: Program, symbols: Mapping[str, int], kind: Kind, strategy: str | None) -> Bound:
         program = program.decided(symbols, strategy)
         if program not in _libraries:
-            source = render.source(program)
-            source += render.template("packed.cpp", program=program, header_bytes=object.__basicsize__)
-            library = ctypes.CDLL(str(cxx.build_library(source, FLAGS)))
+            units = render.units(program)
+            units[-1] += render.template("packed.cpp", program=program, header_bytes=object.__basicsize__)
+            library = ctypes.CDLL(str(cxx.build_library(units, FLAGS, jobs=threads.get_num_threads())))
             constants = [np.ascontiguousarray(buffer.data, buffer.dtype) for buffer in program.constants]
             _libraries[program] = library, constants
         library, constants = _libraries[program]
@@ -64,6 +64,7 @@ class Cpu:
             symbols["cache_bytes"],
         ]
         fields += [symbols[size.name] for size in program.sizes] + [each.ctypes.data for each in constants]
+        fields += threads.arena_functions()
         run = partial(_ffi.cast("int(*)(long long*, char*)", entry), _ffi.new("long long[]", fields))
         layout = struct.Struct(f"{len(program.inputs + program.outputs)}P{len(program.reals)}d")
         return Bound(program, run, _fail, layout.pack)

@@ -2,7 +2,10 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <time.h>
+
+#include "arenas.cpp"
 
 namespace {
 
@@ -102,6 +105,10 @@ void start_threads(int count) {
 const int forks = pthread_atfork(nullptr, nullptr, [] { pool = Pool(), openmp = nullptr; });
 
 }  // namespace
+
+void* arena_functions[] = {(void*)take_arena, (void*)return_arena};
+
+extern "C" void release_arenas() { free_arenas(); }
 
 extern "C" void set_threads(int count) { __atomic_store_n(&wanted, count, __ATOMIC_SEQ_CST); }
 

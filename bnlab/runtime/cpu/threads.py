@@ -1,4 +1,4 @@
-"""The threads of the cpu back end. The pool itself is pool.cpp."""
+"""The threads of the cpu back end (pool.cpp), and the scratch memory that all programs share."""
 
 import ctypes
 import os
@@ -41,7 +41,11 @@ def set_num_threads(count: int) -> None:
 
 @cache
 def _pool() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(build_library(Path(__file__).with_name("pool.cpp").read_text())))
+    arenas = Path(__file__).parents[2] / "codegen/templates/arenas.cpp"  # standalone code has it too
+    source = (
+        Path(__file__).with_name("pool.cpp").read_text().replace('#include "arenas.cpp"', arenas.read_text())
+    )
+    library = ctypes.CDLL(str(build_library(source)))
     library.set_threads(get_num_threads())
     return library
 
@@ -57,6 +61,16 @@ def parallel_for(for_torch: bool) -> int:
             _pool().set_openmp(torch.GOMP_parallel, torch.omp_get_thread_num)
             function = _pool().parallel_for_openmp
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def arena_functions() -> list[int]:
+    """The addresses of the functions that take an arena and return it."""
+    return list((ctypes.c_longlong * 2).in_dll(_pool(), "arena_functions"))
+
+
+def release_arenas() -> None:
+    if _pool.cache_info().currsize:
+        _pool().release_arenas()
 
 
 def _forked() -> bool:

@@ -56,14 +56,17 @@ struct Bound {
   const float* var1;
   const float* weights2;
   const float* bias3;
+  void* (*take_arena)(long long bytes);
+  void (*return_arena)(void* memory);
 };
 
 // Memory for one call's intermediate values: on the stack if it is small, and aligned to a cache line.
 struct Scratch {
   char small[1 << 14];
+  const Bound* bound;
   void* large;
-  explicit Scratch(long long bytes) : large(bytes + 64 > (1 << 14) ? __builtin_malloc(bytes + 64) : small) {}
-  ~Scratch() { if (large != small) __builtin_free(large); }
+  Scratch(const Bound* b, long long bytes) : bound(b), large(bytes + 64 > (1 << 14) ? b->take_arena(bytes + 64) : small) {}
+  ~Scratch() { if (large && large != small) bound->return_arena(large); }
   char* at(long long offset) { return (char*)large + (-(unsigned long long)large & 63) + offset; }
 };
 
@@ -84,7 +87,7 @@ extern "C" int run(
   // Lay the scratch buffers end to end, each rounded up to 256 bytes.
   const long long intermediate1_end = ceil_div(n0 * 12, 256) * 256;
   const long long intermediate2_end = intermediate1_end + ceil_div(n0 * 12, 256) * 256;
-  Scratch scratch(intermediate2_end);
+  Scratch scratch(bound, intermediate2_end);
   if (!scratch.large) return 1;
   auto* intermediate1 = (float*)scratch.at(0);
   auto* intermediate2 = (float*)scratch.at(intermediate1_end);

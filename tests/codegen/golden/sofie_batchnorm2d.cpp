@@ -160,6 +160,8 @@ struct Bound {
   const float* var1;
   const float* scale1;
   const float* bias1;
+  void* (*take_arena)(long long bytes);
+  void (*return_arena)(void* memory);
 };
 
 // Runs KERNEL for each task, on the threads. It isn't inlined, so steps that share a kernel share its machine code.
@@ -174,9 +176,10 @@ static __attribute__((noinline)) void launch(const Bound* bound, long long tasks
 // Memory for one call's intermediate values: on the stack if it is small, and aligned to a cache line.
 struct Scratch {
   char small[1 << 14];
+  const Bound* bound;
   void* large;
-  explicit Scratch(long long bytes) : large(bytes + 64 > (1 << 14) ? __builtin_malloc(bytes + 64) : small) {}
-  ~Scratch() { if (large != small) __builtin_free(large); }
+  Scratch(const Bound* b, long long bytes) : bound(b), large(bytes + 64 > (1 << 14) ? b->take_arena(bytes + 64) : small) {}
+  ~Scratch() { if (large && large != small) bound->return_arena(large); }
   char* at(long long offset) { return (char*)large + (-(unsigned long long)large & 63) + offset; }
 };
 
@@ -199,7 +202,7 @@ extern "C" int run(
   // pitch: values from one field of the lines to the next, padded to spread them over cache sets.
   const long long pitch = ceil_div(larger(period, 2) + 16, 32) * 32 + 16;
   const long long lines_end = ceil_div(pitch * 20, 256) * 256;
-  Scratch scratch(lines_end);
+  Scratch scratch(bound, lines_end);
   if (!scratch.large) return 1;
   auto* lines = (float*)scratch.at(0);
 
