@@ -1,7 +1,8 @@
 """Integer expressions that Python can evaluate and templates can print.
 
-Sizes, grids and guards are written once with these. Values are never negative, comparisons give
-0 or 1, and plain ints fold as they meet. A divisor of 0 counts as 1, so empty tensors need no care.
+Sizes, grids and guards are written once with these. Comparisons give 0 or 1, and plain ints fold as they
+meet. Nothing negative may be divided, since Python and C round it differently. A divisor of 0 counts as 1,
+so empty tensors need no care.
 """
 
 from __future__ import annotations
@@ -23,7 +24,11 @@ class Expr:
     note: str = ""
 
     def __add__(self, other: Size) -> Size:
-        return self if other == 0 else Expr("+", (self, other))
+        if isinstance(other, Expr):
+            return Expr("+", (self, other))
+        rest, known = _split_sum(self)
+        known += other
+        return rest if known == 0 else Expr("+" if known > 0 else "-", (rest, abs(known)))
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int) and self.op == "*" and isinstance(known := self.args[1], int):
@@ -33,13 +38,25 @@ class Expr:
     __radd__, __rmul__ = __add__, __mul__
 
     def __sub__(self, other: Size) -> Size:
-        return self if other == 0 else Expr("-", (self, other))
+        if isinstance(other, int):
+            return self + -other
+        (rest, known), (other_rest, other_known) = _split_sum(self), _split_sum(other)
+        return known - other_known if rest == other_rest else Expr("-", (self, other))
 
     def __rsub__(self, other: Size) -> Size:
         return Expr("-", (other, self))
 
     def __floordiv__(self, other: Size) -> Size:
-        return self if other == 1 else Expr("/", (self, maximum(other, 1)))
+        if other == 1:
+            return self
+        rest, known = _split_sum(self)
+        if isinstance(other, int) and other > 1 and rest.args and isinstance(inner := rest.args[-1], int):
+            # Sizes pass through many strides, and should stay short: ((n + 1) / 2 + 1) / 2 is (n + 3) / 4.
+            if rest.op == "/":
+                return (rest.args[0] + known * inner) // (inner * other)
+            if rest.op == "*" and inner % other == 0:
+                return rest.args[0] * (inner // other) + known // other
+        return Expr("/", (self, maximum(other, 1)))
 
     def __rfloordiv__(self, other: Size) -> Size:
         return Expr("/", (other, maximum(self, 1)))
@@ -115,6 +132,14 @@ def named(name: str, value: Size, note: str = "") -> Size:
 def explained(name: str, value: Size, note: str) -> Size:
     """As `named`, but even for a plain int, which then no longer folds: so it is not for guards."""
     return Expr("named", (value,), name, note)
+
+
+def _split_sum(value: Expr) -> tuple[Expr, int]:
+    """`value` as something plus a plain int, which may be negative."""
+    match value:
+        case Expr("+" | "-" as sign, (Expr() as rest, int(known))):
+            return rest, known if sign == "+" else -known
+    return value, 0
 
 
 def _known_factor(value: Size) -> int:

@@ -12,6 +12,7 @@ from bnlab.codegen.operators import (
     normalization,
     products,
     reductions,
+    windows,
 )
 from bnlab.codegen.operators.trace import OPERATORS
 
@@ -24,4 +25,5 @@ __all__ = [
     "normalization",
     "products",
     "reductions",
+    "windows",
 ]

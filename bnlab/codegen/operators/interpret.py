@@ -9,12 +9,16 @@ from numpy.lib.stride_tricks import as_strided
 from bnlab import reference
 from bnlab.codegen.expr import Size, evaluate
 from bnlab.codegen.operators.dims import dense_strides
+from bnlab.codegen.operators.window import convolve, max_pool, pool_counts, sum_pool
 from bnlab.codegen.operators.work import (
+    Convolve,
     Map,
     Mean,
     Normalize,
     Operand,
+    Pool,
     Product,
+    Slide,
     Softmax,
     Splice,
     Tensor,
@@ -95,7 +99,21 @@ def compute(work: Work, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) 
     if isinstance(work, Product):
         a, b = (factor(work, side, x, sizes) for side, x in enumerate(arrays))
         return {work.out: np.broadcast_to(a @ b, numbers(work.out.shape, sizes))}
+    if isinstance(work, Slide):
+        return {work.out: _slide(work, sizes, *arrays)}
     return _along_axes(work, *arrays)
+
+
+def _slide(work: Slide, sizes: Mapping[str, int], x: np.ndarray, *weights: np.ndarray) -> np.ndarray:
+    window = tuple(axis.at(sizes) for axis in work.window)
+    if isinstance(work, Convolve):
+        return convolve(x, weights[0], window, work.groups, work.transposed)
+    assert isinstance(work, Pool)
+    return (
+        max_pool(x, window)
+        if work.largest
+        else sum_pool(x, window) / pool_counts(window, work.counts_padding)
+    )
 
 
 def factor(work: Product, side: int, x: np.ndarray, sizes: Mapping[str, int]) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from bnlab.codegen.activations import Activation
 from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.dims import Shape, dense_strides, product
+from bnlab.codegen.operators.window import Window
 from bnlab.dtypes import DType
 
 
@@ -126,6 +127,33 @@ class Product(Work):
     """out (..., m, n) = a (..., m, k) @ b (..., k, n)."""
 
     k: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Slide(Work):
+    """A window slides over the spatial axes of the first operand, which is (n, channels, ...)."""
+
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(Slide):
+    """The operands are x and ONNX's weights. If `transposed`, the window slides over the result instead."""
+
+    groups: int
+    transposed: bool = False
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.operands[1].tensor.shape[:2] == (self.groups, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Slide):
+    """Each window's largest value, where NaN wins, or its mean. Only a mean may count the padding."""
+
+    largest: bool
+    counts_padding: bool = False
 
 
 @dataclass(frozen=True, eq=False)
