@@ -33,6 +33,7 @@ SMS = symbol("sms")  # cuda: multiprocessors
 SHARED_BYTES = symbol("shared_bytes")  # cuda: the most shared memory that a block can ask for
 ALIGNED = symbol("aligned")  # cuda: 1 if every packed buffer starts on a 16-byte boundary
 CACHE_BYTES = symbol("cache_bytes")  # both: the last-level cache
+CPU_THREADS = symbol("threads")  # cpp: as of each call, so it may set a grid but never a guard
 
 SCRATCH_ALIGNMENT = 256
 

@@ -132,7 +132,8 @@ def units(program: Program) -> list[str]:
 
     The split doesn't depend on the cores, so neither do the cache's key and the machine code.
     """
-    functions = list(program.functions)
+    # Neighbours with the same headers can share the machine code of what those define.
+    functions = sorted(program.functions, key=lambda each: each.headers)
     if len(functions) < _SPLIT_FROM:
         return [source(program)]
     size = max(_KERNELS_A_UNIT, -(-len(functions) // _MOST_UNITS))

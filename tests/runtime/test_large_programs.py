@@ -12,8 +12,11 @@ import numpy as np
 import pytest
 
 import bnlab
+from bnlab.codegen.program import CPU_THREADS, Buffer, Function, Launch, Program, Step, Strategy
+from bnlab.dtypes import FLOAT32
 from bnlab.errors import CompileError
-from bnlab.runtime import cxx, memory
+from bnlab.runtime import backends, cxx, memory
+from bnlab.runtime.arrays.prepared import prepare
 from bnlab.runtime.cpu import threads
 from tests.compile.graphs import Builder, exact, mlp
 
@@ -59,6 +62,20 @@ def test_only_a_slow_build_shows_progress(tmp_path, monkeypatch):
     assert "compiling" in shown(1, quick=0)
     assert shown(1, quick=0) == ""  # from the cache
     assert shown(2, quick=600) == ""
+
+
+def test_a_grid_follows_the_thread_count_of_each_call():
+    text = "static void count(float* y, long long task, long long tasks) { if (!task) *y = tasks; }"
+    y = Buffer("y", FLOAT32, 1, "output")
+    launch = Launch(Function("count", text), (y,), (3 * CPU_THREADS,))
+    program = Program("cpp", (), (y,), (Step("count", (Strategy("all", "", (launch,)),)),))
+    call, before = prepare(program, backends.resolve("cpu"), [], [(1,)], {}), bnlab.get_num_threads()
+    try:
+        for count in (1, 5):
+            bnlab.set_num_threads(count)
+            assert call() == 3 * count
+    finally:
+        bnlab.set_num_threads(before)
 
 
 def wide_middle():

@@ -5,6 +5,7 @@ struct Bound {
   int (*matrix_product)(int bytes, const void* a, const void* b, void* out, long long m, long long k, long long n,
                         int transpose_a, int transpose_b);
   long long cache_bytes;
+  const int* threads;
 {% for size in program.sizes %}
   long long {{ size }};
 {% endfor %}
@@ -51,6 +52,7 @@ struct Scratch {
 {% endif %}
 {{ linkage }} {{ "UNOPTIMISED " if host.steps | length > 32 else "" }}int run({{ parameters | wrap_arguments }}) {
   [[maybe_unused]] const long long cache_bytes = bound->cache_bytes;
+  [[maybe_unused]] const long long threads = __atomic_load_n(bound->threads, __ATOMIC_RELAXED);
 {% for size in program.sizes %}
   [[maybe_unused]] const long long {{ size }} = bound->{{ size }};
 {% endfor %}

@@ -37,7 +37,7 @@ class Cpu:
         return kind if kind.device is None else NumPy()
 
     def facts(self, kind: Kind) -> dict[str, int]:
-        return {"cache_bytes": _cache_bytes()}
+        return {"cache_bytes": _cache_bytes(), "threads": threads.get_num_threads()}
 
     def pointer(self, kind: Kind, order: Dims) -> Callable[[Any], Any]:
         # Native code reads a NumPy array's data pointer from the object, as PyArray_DATA does: it is the
@@ -62,6 +62,7 @@ class Cpu:
             threads.parallel_for(for_torch),
             int(_ffi.cast("long long", _product())),
             symbols["cache_bytes"],
+            threads.count_address(),
         ]
         fields += [symbols[size.name] for size in program.sizes] + [each.ctypes.data for each in constants]
         fields += threads.arena_functions()

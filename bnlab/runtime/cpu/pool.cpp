@@ -106,6 +106,7 @@ const int forks = pthread_atfork(nullptr, nullptr, [] { pool = Pool(), openmp = 
 
 }  // namespace
 
+int* thread_count = &wanted;
 void* arena_functions[] = {(void*)take_arena, (void*)return_arena};
 
 extern "C" void release_arenas() { free_arenas(); }

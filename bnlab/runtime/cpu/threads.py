@@ -63,6 +63,11 @@ def parallel_for(for_torch: bool) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def count_address() -> int:
+    """Where native code finds the thread count, which may change between its calls."""
+    return ctypes.c_longlong.in_dll(_pool(), "thread_count").value
+
+
 def arena_functions() -> list[int]:
     """The addresses of the functions that take an arena and return it."""
     return list((ctypes.c_longlong * 2).in_dll(_pool(), "arena_functions"))

@@ -190,6 +190,7 @@ struct Bound {
   int (*matrix_product)(int bytes, const void* a, const void* b, void* out, long long m, long long k, long long n,
                         int transpose_a, int transpose_b);
   long long cache_bytes;
+  const int* threads;
   long long n0;
   const float* weights1;
   const float* mean1;
@@ -212,6 +213,7 @@ static __attribute__((noinline)) void launch(const Bound* bound, long long tasks
 extern "C" int run(
     const Bound* bound, const float* input0, float* output0) {
   [[maybe_unused]] const long long cache_bytes = bound->cache_bytes;
+  [[maybe_unused]] const long long threads = __atomic_load_n(bound->threads, __ATOMIC_RELAXED);
   [[maybe_unused]] const long long n0 = bound->n0;
   const auto* weights1 = bound->weights1;
   const auto* mean1 = bound->mean1;

@@ -47,6 +47,7 @@ struct Bound {
   int (*matrix_product)(int bytes, const void* a, const void* b, void* out, long long m, long long k, long long n,
                         int transpose_a, int transpose_b);
   long long cache_bytes;
+  const int* threads;
   long long n0;
   const float* weights1;
   const float* bias1;
@@ -74,6 +75,7 @@ struct Scratch {
 extern "C" int run(
     const Bound* bound, const float* input0, float* output0) {
   [[maybe_unused]] const long long cache_bytes = bound->cache_bytes;
+  [[maybe_unused]] const long long threads = __atomic_load_n(bound->threads, __ATOMIC_RELAXED);
   [[maybe_unused]] const long long n0 = bound->n0;
   const auto* weights1 = bound->weights1;
   const auto* bias1 = bound->bias1;

@@ -155,6 +155,7 @@ struct Bound {
   int (*matrix_product)(int bytes, const void* a, const void* b, void* out, long long m, long long k, long long n,
                         int transpose_a, int transpose_b);
   long long cache_bytes;
+  const int* threads;
   long long n0;
   const float* mean1;
   const float* var1;
@@ -187,6 +188,7 @@ struct Scratch {
 extern "C" int run(
     const Bound* bound, const float* input0, float* output0) {
   [[maybe_unused]] const long long cache_bytes = bound->cache_bytes;
+  [[maybe_unused]] const long long threads = __atomic_load_n(bound->threads, __ATOMIC_RELAXED);
   [[maybe_unused]] const long long n0 = bound->n0;
   const auto* mean1 = bound->mean1;
   const auto* var1 = bound->var1;
