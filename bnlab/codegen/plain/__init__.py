@@ -6,6 +6,7 @@ They share no kernel text with the tuned ones, so the tests use them as a second
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.operators.work import Softmax, Train, Work
+from bnlab.codegen.plain import windows  # noqa: F401 (it registers its kernels)
 from bnlab.codegen.plain.kernels import launches
 from bnlab.codegen.program import Strategy
 

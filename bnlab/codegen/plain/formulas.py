@@ -12,7 +12,12 @@ from bnlab.codegen.operators.work import Map, Operand, Tensor
 from bnlab.codegen.plain.axes import Axis, at, stored_order
 from bnlab.dtypes import C_NAMES, FLOAT32, compute_type
 
-_ROLES = {"Clip": ("x", "low", "high"), "Gemm": ("product", "bias")}
+_ROLES = {
+    "Clip": ("x", "low", "high"),
+    "Gemm": ("product", "bias"),
+    "Conv": ("sum", "bias"),
+    "ConvTranspose": ("sum", "bias"),
+}
 
 
 class Formulas:
