@@ -8,7 +8,7 @@ from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, h
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import THREADS, Context, KernelBuilder, runs, tasks_for
 from bnlab.codegen.operators.dims import product
-from bnlab.codegen.operators.work import Map, Tensor
+from bnlab.codegen.operators.work import Tensor
 from bnlab.codegen.program import ALIGNED, Launch, Strategy
 
 _PIECE = 4096  # columns that the CPU takes at a time
@@ -16,9 +16,9 @@ _ELEMENTS_PER_TASK = 1 << 15
 
 
 def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
-    assert isinstance(group.head, Map)
-    terms = [Term.of(group.head), *epilogue_of(group, context).terms]
-    unpacked = (launch(terms, group.out, context),)
+    epilogue = epilogue_of(group, context)
+    terms = epilogue.terms
+    unpacked = *epilogue.prepare, launch(terms, group.out, context)
     if context.target == "cpp":
         return (Strategy("vectors", "elementwise, a vector at a time", unpacked),)
     tensors = [group.out, *(operand.tensor for term in terms for operand in term.operands if operand)]
@@ -28,7 +28,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
         Strategy(
             "packs",
             "elementwise; rows are whole 16-byte packs",
-            (launch(terms, group.out, context, pack),),
+            (*epilogue.prepare, launch(terms, group.out, context, pack)),
             possible=all_of(ALIGNED, equal(columns % pack, 0)),
         ),
         Strategy("elements", "elementwise; rows aren't whole, aligned 16-byte packs", unpacked),

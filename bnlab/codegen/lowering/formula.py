@@ -5,7 +5,18 @@ import re
 
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.memory import Memory, roles_of
-from bnlab.codegen.operators.work import Map, Mean, Normalize, Product, Softmax, Splice, Train, Work
+from bnlab.codegen.operators.work import (
+    Convolve,
+    Map,
+    Mean,
+    Normalize,
+    Product,
+    Slide,
+    Softmax,
+    Splice,
+    Train,
+    Work,
+)
 
 _LITERAL = re.compile(r"Real\((\([^()]*\)|[^()]*)\)")  # Real(0.5), or Real((1e308 * 10)) for infinity
 _FUNCTIONS = {
@@ -23,17 +34,25 @@ _FUNCTIONS = {
 def formula_of(group: Group, memory: Memory) -> tuple[str, ...]:
     """A constant goes by its role, and `v` is a value that stays on chip from one line to the next."""
     on_chip = {work.out.memory for work in group.work}
+    kept, names = group.kept, list[str]()
     lines: list[str] = []
     for before, work in zip([None, *group.work], group.work, strict=False):
         # Gemm is a product and then a sum, which share a line.
-        v = lines.pop() if isinstance(before, Product) and before.node is work.node else "v"
+        joined = isinstance(before, Product | Convolve) and before.node is work.node
+        v = lines.pop() if joined else "v"
+        names[len(lines) :] = [kept.get(work.out, "v")]
         tensors = (operand.tensor.memory for operand in work.operands)
         operands = [
-            v if tensor in on_chip else role if tensor.value is not None else memory[tensor].name
+            kept.get(tensor, v)
+            if tensor in on_chip
+            else role
+            if tensor.value is not None
+            else memory[tensor].name
             for tensor, role in zip(tensors, roles_of(work), strict=True)
         ]
         lines.append(_expression(work, operands))
-    return *(f"v = {line}" for line in lines[:-1]), f"{memory[group.out].name} = {lines[-1]}"
+    names[-1] = memory[group.out].name
+    return tuple(f"{name} = {line}" for name, line in zip(names, lines, strict=True))
 
 
 def _expression(work: Work, operands: list[str]) -> str:
@@ -52,6 +71,11 @@ def _expression(work: Work, operands: list[str]) -> str:
             _, scale, bias, *stored = operands
             mean, var = stored if isinstance(work, Normalize) else ("batch_mean", "batch_var")
             return f"({x} - {mean}) / sqrt({var} + eps) * {scale} + {bias}"
+        case Slide():
+            kernel, stride = (
+                "x".join(str(getattr(axis, name)) for axis in work.window) for name in ("taps", "stride")
+            )
+            return f"{work.node.op_type.lower()}({', '.join(operands)}, kernel={kernel}, stride={stride})"
         case Softmax():
             return f"{'log_' * work.log}softmax({x})"
         case Mean():

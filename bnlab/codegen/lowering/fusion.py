@@ -1,4 +1,4 @@
-"""Groups work into kernels. A value stays in registers when the next node is its only reader."""
+"""Groups work into kernels. A value stays in registers when all its readers are in its own kernel."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bnlab.codegen.operators.dims import dense_strides, is_static, product
-from bnlab.codegen.operators.work import Map, Node, Normalize, Product, Tensor, Train, Work
+from bnlab.codegen.operators.work import Map, Node, Normalize, Product, Slide, Tensor, Train, Work
 
 MAX_STAGES = 12
 MAX_LAYERS = 8
@@ -24,11 +24,15 @@ class Stage:
 
 @dataclass(eq=False)
 class Group:
-    """`head`, then its `stages`. `before` is a layer that the same kernel runs first."""
+    """`head`, then its `stages`. `before` is a layer that the same kernel runs first.
+
+    `prologue` is elementwise work that a window's kernel does on its input as it loads it.
+    """
 
     head: Work
     stages: list[Stage] = field(default_factory=list)
     before: Group | None = None
+    prologue: Group | None = None
 
     @property
     def out(self) -> Tensor:
@@ -40,7 +44,15 @@ class Group:
 
     @property
     def work(self) -> list[Work]:
-        return [work for layer in self.layers for work in (layer.head, *(s.work for s in layer.stages))]
+        earlier = (work for each in (self.before, self.prologue) if each for work in each.work)
+        return [*earlier, self.head, *(stage.work for stage in self.stages)]
+
+    @property
+    def kept(self) -> dict[Tensor, str]:
+        """A name for each value that is read again later than by the next stage, as x in x * sigmoid(x)."""
+        work = self.work
+        again = [a.out for i, a in enumerate(work) if any(a.out in _read_by(b) for b in work[i + 2 :])]
+        return {tensor: f"kept{number}" for number, tensor in enumerate(again, 1)}
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -56,6 +68,10 @@ class Group:
         inside = {work.out for work in self.work}
         used = (operand.tensor.memory for work in self.work for operand in work.operands)
         return [tensor for tensor in dict.fromkeys(used) if tensor not in inside]
+
+
+def _read_by(work: Work) -> list[Tensor]:
+    return [operand.tensor.memory for operand in work.operands]
 
 
 def is_dense(work: Work) -> bool:
@@ -81,50 +97,90 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool) -> list[G
     for item in reversed(work):
         if any(readers[tensor] for tensor in item.outputs):
             needed.append(item)
-            read = [operand.tensor.memory for operand in item.operands]
-            readers.update(read)
-            consumed.update(read)
+            readers.update(_read_by(item))
+            consumed.update(_read_by(item))
+    needed.reverse()
 
     # A group moves to the end as it grows, where all that its new stage reads has been computed.
     makers: dict[Tensor, Group] = {}
-    for item in reversed(needed):
-        chosen = Group(item)
-        for slot, operand in enumerate(item.operands):
+    claimed: dict[Work, Group] = {}
+    for position, item in enumerate(needed):
+        for operand in item.operands:
             maker = makers.get(operand.tensor)
-            if (
-                maker
-                and isinstance(item, Map | Normalize)
-                and (fuse or item.node is maker.head.node)
-                and readers[operand.tensor] == 1
-                and operand.fills(item.out.shape)
-                and _accepts(maker, item, slot, consumed)
-            ):
-                chosen = makers.pop(operand.tensor)
-                chosen.stages.append(Stage(item, slot))
-                break
-        makers[item.out] = chosen
+            if maker and item not in claimed and (fuse or item.node is maker.head.node):
+                stages = _stages_after(maker.out, needed[position : position + MAX_STAGES], readers)
+                if stages and not claimed.keys() & stages and _accepts(maker, stages, consumed):
+                    claimed.update(dict.fromkeys(stages, maker))
+        if maker := claimed.get(item):
+            assert isinstance(item, Map | Normalize)
+            on_chip = {each.out for each in maker.work}
+            slot = next(i for i, tensor in enumerate(_read_by(item)) if tensor in on_chip)
+            makers.pop(maker.out).stages.append(Stage(item, slot))
+        makers[item.out] = maker or Group(item)
     if fuse:
         _chain_layers(makers, readers)
+        _add_prologues(makers, readers)
     return list(makers.values())
 
 
-def _accepts(maker: Group, item: Map | Normalize, slot: int, consumed: set[Tensor]) -> bool:
+def _stages_after(value: Tensor, following: Sequence[Work], readers: Counter[Tensor]) -> list[Work]:
+    """The shortest run of elementwise work that uses `value` up, and leaves one value in its place."""
+    unread = Counter({value: readers[value]})
+    stages: list[Work] = []
+    for item in following:
+        if not (reads := [operand for operand in item.operands if operand.tensor.memory in unread]):
+            continue
+        if not isinstance(item, Map | Normalize) or item.out.dtype != value.dtype:
+            break  # a cast has to round, so it is never fused
+        if not all(operand.tensor in unread and operand.fills(item.out.shape) for operand in reads):
+            break
+        if isinstance(item, Normalize) and (stages or reads != [item.operands[0]]):
+            break
+        stages.append(item)
+        unread.subtract(operand.tensor for operand in reads)
+        if not unread.total():
+            return stages
+        unread[item.out] = readers[item.out]
+    return []
+
+
+def _accepts(maker: Group, stages: list[Work], consumed: set[Tensor]) -> bool:
     head = maker.head
-    if (
-        len(maker.stages) == MAX_STAGES
-        or not item.out.dtype == head.out.dtype == head.operands[0].tensor.dtype
-    ):
-        return False  # a cast has to round, so it is never fused
-    if isinstance(item, Normalize):
-        return isinstance(head, Product) and slot == 0
-    if isinstance(head, Normalize | Train):
-        if consumed.intersection(head.outputs[1:]):
-            return False  # the statistics' readers may come before the group's new place
-        if item.activation:
-            return not any(isinstance(s.work, Map) and s.work.activation for s in maker.stages)
-        residual = item.node.op_type == "Add" and all(o.fills(item.out.shape) for o in item.operands)
-        return residual and not maker.stages
-    return isinstance(head, Map | Product)
+    if len(maker.stages) + len(stages) > MAX_STAGES or head.out.dtype != head.operands[0].tensor.dtype:
+        return False
+    if isinstance(stages[0], Normalize):
+        return isinstance(head, Product | Slide) and (WINDOWS or not isinstance(head, Slide))
+    if isinstance(head, Train):
+        # The statistics' readers may come before the group's new place.
+        fits = fits_batch_norm([*(stage.work for stage in maker.stages), *stages])
+        return fits and not consumed.intersection(head.outputs[1:])
+    return isinstance(head, Map | Normalize | Product) or (
+        isinstance(head, Slide) and (WINDOWS or stages[0].node is head.node)
+    )
+
+
+WINDOWS = False
+
+
+def fits_batch_norm(stages: Sequence[Work]) -> bool:
+    """Whether BN's own kernels can do these: a residual, then an activation. Either may be absent."""
+    rest = list(stages)
+    if rest and isinstance(last := rest[-1], Map) and last.activation:
+        rest.pop()
+    match rest:
+        case [Map(formula="{0} + {1}", operands=(a, b), out=out)]:
+            return a.fills(out.shape) and b.fills(out.shape) and a.tensor is not b.tensor
+    return not rest
+
+
+def _add_prologues(makers: dict[Tensor, Group], readers: Counter[Tensor]) -> None:
+    """Elementwise work whose one reader is a window, as BN and ReLU are in DenseNet, needs no pass."""
+    for layer in list(makers.values()):
+        x = layer.head.operands[0].tensor
+        if WINDOWS and isinstance(layer.head, Slide) and readers[x] == 1 and (source := makers.get(x)):
+            same_type = all(each.tensor.dtype == x.dtype for each in source.head.operands[:1])
+            if isinstance(source.head, Map | Normalize) and same_type:
+                layer.prologue = makers.pop(x)
 
 
 def _chain_layers(makers: dict[Tensor, Group], readers: Counter[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """What every kernel family shares: a parameter list, and offsets as C text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bnlab.codegen import render
@@ -14,6 +14,7 @@ from bnlab.dtypes import C_NAMES, FLOAT64, SHORT_NAMES, DType, compute_type
 THREADS = 256
 MAX_TASKS = 256
 ROW, COLUMN, BATCH = symbol("row"), symbol("column"), symbol("batch")  # variables of the templates
+_INDICES = ROW, COLUMN, BATCH
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class KernelBuilder:
     def __init__(self, context: Context, dtype: DType) -> None:
         self.context, self.dtype = context, dtype
         self._pointers: dict[str, tuple[str, Buffer]] = {}
-        self._sizes: dict[Expr, None] = {}
+        self._sizes: dict[str, Size] = {}
 
     def pointer(self, buffer: Buffer, name: str, *, written: bool = False) -> str:
         """Add a parameter, and return its name, which is numbered if `name` is taken."""
@@ -41,10 +42,30 @@ class KernelBuilder:
         self._pointers[unique] = f"{kind} {unique}", buffer
         return unique
 
-    def size(self, value: Size, *, operand: bool = False) -> str:
-        """C for a size; bracketed if it is to be an `operand`. Its dynamic sizes become parameters."""
-        self._sizes.update((s, None) for s in symbols_in([value]) if s not in (ROW, COLUMN, BATCH))
+    def argument(self, name: str, value: Size) -> str:
+        """Pass a size as a parameter, so that layers that differ only in it share the kernel."""
+        unique, uses = name, 1
+        while unique in self._sizes:
+            uses += 1
+            unique = f"{name}{uses}"
+        self._sizes[unique] = value
+        return unique
+
+    def size(self, value: Size, *, operand: bool = False, lifted: str | None = None) -> str:
+        """C for a size; bracketed if it is to be an `operand`. Its dynamic sizes become parameters.
+
+        With `lifted`, so does every number in it, under that name.
+        """
+        if lifted:
+            value = self._lift(value, lifted)
+        else:
+            self._sizes.update((s.name, s) for s in symbols_in([value]) if s not in _INDICES)
         return Printer()(value, 6 if operand else 0)
+
+    def _lift(self, value: Size, name: str) -> Size:
+        if isinstance(value, Expr) and any(s in _INDICES for s in symbols_in([value])):
+            return replace(value, args=tuple(self._lift(part, name) for part in value.args))
+        return value if value in (0, 1) else symbol(self.argument(name, value))
 
     def launch(
         self,
@@ -72,7 +93,10 @@ class KernelBuilder:
             V="Real" if "vector.h" not in headers else "Doubles" if real == FLOAT64 else "Floats",
             **context,
         )
-        arguments: tuple[Argument, ...] = (*(buffer for _, buffer in self._pointers.values()), *self._sizes)
+        arguments: tuple[Argument, ...] = (
+            *(buffer for _, buffer in self._pointers.values()),
+            *self._sizes.values(),
+        )
         return Launch(function, arguments, (grid,), (threads if cuda else 1,))
 
 

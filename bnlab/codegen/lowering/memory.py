@@ -6,11 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from bnlab.codegen.expr import Size
-from bnlab.codegen.operators.work import Normalize, Product, Tensor, Train, Work
+from bnlab.codegen.operators.work import Convolve, Normalize, Product, Tensor, Train, Work
 from bnlab.codegen.program import Buffer
 from bnlab.dtypes import DType
 
-_ROLES = {"Gemm": "bias", "Add": "addend", "Sub": "term", "Mul": "factor", "Clip": "bound"}
+_ROLES = {
+    "Gemm": "bias",
+    "Conv": "bias",
+    "ConvTranspose": "bias",
+    "Add": "addend",
+    "Sub": "term",
+    "Mul": "factor",
+    "Clip": "bound",
+}
 
 
 def roles_of(work: Work) -> tuple[str, ...]:
@@ -19,6 +27,8 @@ def roles_of(work: Work) -> tuple[str, ...]:
         return "data", "scale", "bias", "mean", "var"
     if isinstance(work, Product):
         return "left_weights", "weights"
+    if isinstance(work, Convolve):
+        return "data", "weights"
     if work.node.op_type == "Div":
         return "dividend", "divisor"
     return (_ROLES.get(work.node.op_type, "data"),) * len(work.operands)

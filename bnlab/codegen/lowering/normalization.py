@@ -21,8 +21,9 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
         assert isinstance(stage.work, Map)
         if not (activation := stage.work.activation):
             residual = memory[stage.work.operands[1 - stage.slot].tensor]
-    outer, channels, *inner = work.out.shape
-    place = context.target, batchnorm.Shape(outer, channels, product(inner)), x, memory[group.out]
+    sizes, axis = work.out.shape, work.axis if isinstance(work, Normalize) else 1
+    shape = batchnorm.Shape(product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :]))
+    place = context.target, shape, x, memory[group.out]
     shared: dict[str, Any] = {"scale": scale, "bias": bias, "residual": residual, "activation": activation}
     if isinstance(work, Normalize):
         shared["may_be_extreme"] = _may_be_extreme(work)

@@ -6,10 +6,21 @@ from dataclasses import dataclass, replace
 from bnlab.codegen.expr import Expr
 from bnlab.codegen.lowering import copies, dense, elementwise, normalization, products, reductions
 from bnlab.codegen.lowering.formula import formula_of
-from bnlab.codegen.lowering.fusion import Group, group
+from bnlab.codegen.lowering.fusion import Group, fits_batch_norm, group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.lowering.memory import Memory, roles_of
-from bnlab.codegen.operators.work import Map, Node, Normalize, Operand, Product, Splice, Tensor, Train, Work
+from bnlab.codegen.operators.work import (
+    Map,
+    Node,
+    Normalize,
+    Operand,
+    Product,
+    Slide,
+    Splice,
+    Tensor,
+    Train,
+    Work,
+)
 from bnlab.codegen.plain import strategies as plain_strategies
 from bnlab.codegen.program import Program, Step, Strategy, Target
 from bnlab.errors import InputError
@@ -64,6 +75,10 @@ def _strategies(each: Group, context: Context) -> tuple[Strategy, ...]:
     match each.head:
         case Map():
             return elementwise.strategies(each, context)
+        case Normalize() if not fits_batch_norm([stage.work for stage in each.stages]):
+            return elementwise.strategies(each, context)
+        case Slide():
+            return plain_strategies(each, context)
         case Normalize() | Train():
             return normalization.strategies(each, context)
         case Splice():

@@ -134,6 +134,8 @@ class Slide(Work):
     """A window slides over the spatial axes of the first operand, which is (n, channels, ...)."""
 
     window: Window
+    # The CPU's layout pass moves the channels last: in the result, and as a rule in the first operand.
+    reads_last: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,9 +160,10 @@ class Pool(Slide):
 
 @dataclass(frozen=True, eq=False)
 class Normalize(Work):
-    """BN over axis 1 with stored statistics. The operands are x, scale, bias, mean and var."""
+    """BN with stored statistics. The operands are x, scale, bias, mean and var."""
 
     eps: float
+    axis: int = 1  # of the channels; only the CPU's layout pass moves it
 
 
 @dataclass(frozen=True, eq=False)
