@@ -1,4 +1,4 @@
-"""Fold BatchNormalization into the layer before it, in a copy of the model."""
+"""Fold BatchNorm into the layer before or after it, in a copy of the model."""
 
 import json
 from collections import defaultdict
@@ -11,10 +11,11 @@ import onnx_ir as ir
 
 from bnlab.codegen.constants import Constants, check_made_constants
 from bnlab.dtypes import Array
-from bnlab.folding.foldable import Linear, decide
+from bnlab.folding.foldable import decide
+from bnlab.folding.linear import Linear
 from bnlab.folding.write_back import Patch, remove
 from bnlab.graph.load import MENTIONS, Source, load, load_proto
-from bnlab.graph.nodes import every_node, name_of, title
+from bnlab.graph.nodes import every_node, title
 from bnlab.graph.shape_inference import Inferred
 from bnlab.show import Document, Heading, Report, Table
 
@@ -25,6 +26,7 @@ LEFT_KEY = "bnlab.fold.left"
 class Folded:
     node: str
     into: str
+    side: Literal["before", "after"] = "before"  # where that layer is
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class FoldReport(Report):
     folded: list[Folded]
     left: list[Left]
     path: str | None = None  # where the command wrote the model
+    lowered: int = 0  # how many of all these were Mul and Add, or the like
 
     @property
     def ok(self) -> bool:
@@ -45,9 +48,15 @@ class FoldReport(Report):
         return True
 
     def document(self) -> Document:
+        rows = [[f.node, f.into + ", after it" * (f.side == "after")] for f in self.folded]
+        noun = (
+            f"BatchNorms, {self.lowered} of them lowered to arithmetic"
+            if self.lowered
+            else "BatchNormalization nodes"
+        )
         return Document(
-            f"Folded {len(self.folded)} of {len(self.folded) + len(self.left)} BatchNormalization nodes",
-            Table(["node", "folded into"], [[f.node, f.into] for f in self.folded]) if self.folded else None,
+            f"Folded {len(self.folded)} of {len(self.folded) + len(self.left)} {noun}",
+            Table(["node", "folded into"], rows) if rows else None,
             Heading(f"Left {len(self.left)}") if self.left else None,
             Table(["node", "why"], [[left.node, left.reason] for left in self.left]) if self.left else None,
             self.path and f"Wrote {self.path}",
@@ -61,6 +70,7 @@ def fold(source: Source, *, report: Literal[True]) -> tuple[onnx.ModelProto, Fol
 def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onnx.ModelProto, FoldReport]:
     """A new model with BN folded into Conv, ConvTranspose, Gemm and MatMul, computed in float64.
 
+    A BN may be a node, or lowered to arithmetic. It folds into the layer before it, or else the one after.
     A node stays unless the result is the same function and neither overflows nor loses accuracy. The
     model's metadata says which nodes stayed and why, under "bnlab.fold.left"; `report=True` returns
     (model, report) instead. All else that the model holds is kept as it is.
@@ -70,22 +80,25 @@ def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onn
     check_made_constants(model)
     inferred = Inferred(model)
     constants = Constants(inferred)
-    decisions = decide(model, inferred, constants)
-    layers = {node: layer for node, layer in decisions.items() if isinstance(layer, Linear)}
+    decisions = decide(model, inferred, constants).values()
+    layers = [decision.layer for decision in decisions if decision.layer]
     summary = FoldReport(
-        [Folded(name_of(node), title(layer.node)) for node, layer in layers.items()],
-        [Left(name_of(node), why) for node, why in decisions.items() if isinstance(why, str)],
+        [
+            Folded(d.name, title(d.layer.node), "after" if d.layer.bypassed else "before")
+            for d in decisions
+            if d.layer
+        ],
+        [Left(d.name, d.reason) for d in decisions if not d.layer],
+        lowered=sum(d.lowered is not None for d in decisions),
     )
     # A caller may replace an initializer that is listed as an input, but not one that is folded in.
-    remove(
-        proto.graph.input, {v.name for v in _folded_in(layers.values(), constants) if v.graph is model.graph}
-    )
+    remove(proto.graph.input, {v.name for v in _folded_in(layers, constants) if v.graph is model.graph})
     if proto.ir_version < 4:  # every initializer had to be an input then, and the new ones are not
         proto.ir_version = 4
         remove(proto.graph.input, model.graph.initializers)
     patch = Patch(model, proto)
-    _Rewriter(model).apply(list(layers.values()))
-    patch.apply({layer.node for layer in layers.values()})
+    _Rewriter(model).apply(layers)
+    patch.apply({layer.node for layer in layers})
     remove(proto.metadata_props, {LEFT_KEY}, lambda entry: entry.key)
     if summary.left:
         proto.metadata_props.add(key=LEFT_KEY, value=json.dumps([vars(left) for left in summary.left]))
@@ -96,6 +109,7 @@ def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onn
 def _folded_in(layers: Collection[Linear], constants: Constants) -> set[ir.Value]:
     """The constants that the new weights are made from."""
     pending = [value for layer in layers for node in layer.absorbed for value in node.inputs]
+    pending += [v for layer in layers for node, x in layer.bypassed for v in node.inputs if v is not x]
     pending += [value for layer in layers for value in layer.node.inputs[1:]]
     read: set[ir.Value] = set()
     while pending:
@@ -120,15 +134,16 @@ class _Rewriter:
         self.removed: dict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
 
     def apply(self, layers: list[Linear]) -> None:
+        heirs: dict[ir.Value, ir.Value] = {}
         for layer in layers:
-            for node in layer.absorbed:
+            moves = [(node, layer.node.outputs[0]) for node in layer.absorbed]
+            for node, source in (*moves, *layer.bypassed):
+                heirs[node.outputs[0]] = heir = heirs.get(source, source)
                 self._remove(node)
                 for reader, index in node.outputs[0].uses():
-                    reader.replace_input_with(index, layer.node.outputs[0])
+                    reader.replace_input_with(index, heir)
         # Where several nodes fold into one layer, the last fold's weights include the others.
-        final = {layer.node: layer for layer in layers}.values()
-        heirs = {layer.absorbed[-1].outputs[0]: layer.node.outputs[0] for layer in final}
-        for layer in final:
+        for layer in {layer.node: layer for layer in layers}.values():
             self._rewrite(layer)
         for graph in self.graphs:
             for index, value in enumerate(graph.outputs):
@@ -137,13 +152,11 @@ class _Rewriter:
         self._sweep()
 
     def _rewrite(self, layer: Linear) -> None:
-        node, result, last = layer.node, layer.node.outputs[0], layer.absorbed[-1].outputs[0]
+        node, result, last = layer.node, layer.node.outputs[0], (layer.node, *layer.absorbed)[-1].outputs[0]
         self.released.update(filter(None, node.inputs[1:]))
         node.resize_inputs(3)
         node.replace_input_with(1, self._store(node, f"{last.name}.weight", layer.scaled_weight()))
-        node.replace_input_with(
-            2, self._store(node, f"{last.name}.bias", layer.bias.astype(layer.weight.dtype))
-        )
+        node.replace_input_with(2, self._store(node, f"{last.name}.bias", layer.bias.astype(layer.dtype)))
         if node.op_type in ("Gemm", "MatMul"):
             node.op_type = "Gemm"
             node.attributes.pop("beta", None)

@@ -315,8 +315,7 @@ def test_the_light_networks(name, rng):
 def test_the_cnn(onnx_files, rng):
     model = onnx.load(onnx_files / "burn-onnx/mnist/model.onnx")
     _, report = fold_and_compare(model, rng.random((1, 1, 28, 28), np.float32), model.graph.input[0].name)
-    assert len(report.folded) == len(report.left) == 1
-    assert "follows Relu" in report.left[0].reason
+    assert ([each.side for each in report.folded], report.left) == (["after", "before"], [])
 
 
 def test_other_projects_files_stay_valid(onnx_files):

@@ -1,5 +1,6 @@
 """`bnlab.audit`: what is wrong, or worth knowing, about the BatchNorm nodes of any ONNX model."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,12 +14,12 @@ from bnlab.errors import InputError, ModelError
 from bnlab.folding import foldable
 from bnlab.graph.batchnorm import is_batch_norm
 from bnlab.graph.load import Source, inline_functions, load
-from bnlab.graph.nodes import every_node, name_of, title
+from bnlab.graph.nodes import every_node, title
 from bnlab.graph.shape_inference import Inferred
 from bnlab.verify.comparing.difference import Difference
 from bnlab.verify.models import static_checks
 from bnlab.verify.models.coverage import Coverage
-from bnlab.verify.models.report import AuditReport, Finding, Layer
+from bnlab.verify.models.report import NODE, AuditReport, Finding, Layer
 
 __all__ = ["AuditReport", "Finding", "Layer", "audit"]
 
@@ -51,15 +52,17 @@ def audit(source: Source, inputs: Any = None, module: Any = None, *, backend: st
         inferred = Inferred(model)
         constants = Constants(inferred)
     instances: dict[ir.Node, Layer] = {}
-    unseen = dict(enumerate(layers))
+    unseen = dict(enumerate(layer for layer in layers if layer.form == NODE))
+    listed = dict(unseen)
     for node in (node for node, _, _ in every_node(model) if is_batch_norm(node)):
         index = int(node.metadata_props[_TAG])
         instances[node] = (
-            unseen.pop(index) if index in unseen else replace(layers[index], parameter_shapes={})
+            unseen.pop(index) if index in unseen else replace(listed[index], parameter_shapes={})
         )
     instances |= {originals[index]: layer for index, layer in unseen.items()}
     for node, layer in instances.items():
         findings += static_checks.examine(layer, node, inferred, constants)
+    findings += static_checks.uniform_statistics(instances)
 
     outputs, of_module = list[Difference](), Coverage()
     if feeds is not None:
@@ -88,19 +91,26 @@ def _list_layers(
 ) -> tuple[list[Layer], list[Finding]]:
     decisions = foldable.decide(model, inferred, constants)
     layers: list[Layer] = []
-    findings = []
+    findings: list[Finding] = []
+    numbers = itertools.count()
     for node, scope, opset in every_node(model):
         if (decision := decisions.get(node)) is None:
             continue
-        node.metadata_props[_TAG] = str(len(layers))
         layers.append(
-            Layer(name_of(node), scope, opset, None if isinstance(decision, str) else title(decision.node))
+            layer := Layer(
+                decision.name, scope, opset, title(decision.layer.node) if decision.layer else None
+            )
         )
-        if isinstance(decision, str):
-            findings.append(layers[-1].finding("note", "not_folded", "It can't be folded.", decision))
+        if decision.lowered:
+            findings += static_checks.examine_lowered(layer, decision.lowered, inferred)
+        else:
+            node.metadata_props[_TAG] = str(next(numbers))
+        if not decision.layer:
+            findings.append(layer.finding("note", "not_folded", "It can't be folded.", decision.reason))
     if not layers:
         message = (
-            "The model has no BatchNormalization node. If it had any, the exporter probably folded them."
+            "The model has no BatchNormalization node, and none lowered to Mul and Add. "
+            "If it had any, the exporter probably folded them."
         )
         remedy = "To keep them, export with bnlab.export, or with torch.onnx.export(..., optimize=False)."
         findings.append(Finding("note", "no_batch_norm", None, message, remedy))

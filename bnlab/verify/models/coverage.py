@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from bnlab.graph.batchnorm import PARAMETERS
 from bnlab.verify.comparing.difference import Difference
-from bnlab.verify.models.report import Layer, count
+from bnlab.verify.models.report import NODE, Layer, count
 
 
 @dataclass
@@ -21,6 +21,12 @@ class Coverage:
             self.not_examined.append(what.format(count(total - done, noun)) + (why and f" ({why})"))
 
     def of_layers(self, layers: Sequence[Layer], inputs: bool) -> None:
+        lowered = [layer for layer in layers if layer.form != NODE]
+        layers = [layer for layer in layers if layer.form == NODE]
+        self.add("the factor and offset of {}", len(lowered), len(lowered), "lowered BN")
+        shown = sum("var" in layer.values for layer in lowered)
+        self.add("the variance and eps of {}", shown, len(lowered), "lowered BN", "merged into the constants")
+        self.add("{} on real activations", 0, len(lowered), "lowered BN")
         known = sum(layer.values.keys() >= set(PARAMETERS) for layer in layers)
         self.add("the mode and eps of {}", sum(layer.mode is not None for layer in layers), len(layers))
         self.add("the parameters of {}", known, len(layers), why="not stored in the file, or unreadable")

@@ -11,6 +11,7 @@ from bnlab.graph.nodes import Dims
 from bnlab.show import Document, Heading, Report, Table, Text
 from bnlab.verify.comparing.difference import Difference
 
+NODE = "BatchNormalization"
 _SHOWN = 200  # rows of a display; to_dict() has them all
 
 
@@ -30,7 +31,7 @@ class Finding:
 
 @dataclass
 class Layer:
-    """One BatchNormalization node. What the model or the inputs leave unknown is None."""
+    """One BatchNorm, in a file or a module. What the model or the inputs leave unknown is None."""
 
     name: str
     scope: str  # the subgraph or function that holds it; "" at the top level
@@ -48,6 +49,8 @@ class Layer:
     onnxruntime_error: float | None = None
     # One float64 value a channel: scale, bias, mean and var; with inputs, batch_mean and batch_var too.
     values: dict[str, Array] = field(default_factory=dict, repr=False)
+    form: str = NODE  # or the operators that it was lowered to, or a module's class
+    really: str | None = None  # such as "instance norm", for a node that is no batch norm
 
     def finding(
         self, severity: Literal["error", "note"], kind: str, message: str, remedy: str, where: Any = None
@@ -87,8 +90,10 @@ class AuditReport(Report):
     def document(self) -> Document:
         ran = sum(layer.error is not None for layer in self.layers)
         meanings = Counter(layer.meaning for layer in self.layers if layer.meaning)
+        lowered = sum(layer.form != NODE for layer in self.layers)
         return Document(
-            f"Audit of {count(len(self.layers), 'BatchNormalization node')}",
+            f"Audit of {count(len(self.layers) - lowered, 'BatchNormalization node')}"
+            + f" and {count(lowered, 'lowered BatchNorm')}" * bool(lowered),
             self._verdict(),
             f"Examined: {'; '.join(self.examined)}." if self.examined else None,
             f"Not examined: {'; '.join(self.not_examined)}.",
