@@ -18,7 +18,7 @@ sys.path.insert(0, str(ROOT))
 from bnlab import BnlabError  # noqa: E402
 from bnlab.bench import record as records  # noqa: E402
 from bnlab.bench import runner  # noqa: E402
-from bnlab.bench.cases import BenchCase, grid  # noqa: E402
+from bnlab.bench.cases import CNNS, BenchCase, grid  # noqa: E402
 from bnlab.bench.report import Bench  # noqa: E402
 from tools import emulator_speed, figures  # noqa: E402
 
@@ -33,8 +33,9 @@ Plan = dict[str, tuple[str, list[BenchCase]]]
 
 def plan() -> Plan:
     """Each record's allocator and cases. Only float32: the ONNX engines have no bfloat16."""
-    whole = grid(full=True, dtypes=["float32"])
+    whole = [case for case in grid(full=True, dtypes=["float32"]) if case.work not in CNNS]
     return {
+        "cnns": ("default", grid(works=["cnns"]) + grid(works=["cnns"], seed=SEED)),
         "no-mmap": ("no-mmap", whole),
         "default": ("default", whole),
         "fresh-shapes": ("no-mmap", grid(full=True, seed=SEED, works=UNFUSED, dtypes=["float32"])),
@@ -57,10 +58,10 @@ def store(record: records.Record, path: Path) -> bool:
     return True
 
 
-def run(runs: Plan, settings: runner.Settings, root: Path, resume: bool) -> bool:
-    """Time `runs` and start-up within the time limit, and rewrite the pages. True if all was stored."""
+def run(runs: Plan, settings: runner.Settings, root: Path, resume: bool, startup: bool = True) -> bool:
+    """Time `runs` and `startup` within the time limit, and rewrite the pages. True if all was stored."""
     start, stored = time.monotonic(), {}
-    drafts = {name: root / f"build/cpu-bench/{name}.json" for name in (*runs, "startup")}
+    drafts = {name: root / f"build/cpu-bench/{name}.json" for name in (*runs, *["startup"] * startup)}
     if not resume:
         for path in drafts.values():  # or a later --resume would mix this run with an earlier one
             path.unlink(missing_ok=True)
@@ -83,13 +84,13 @@ def run(runs: Plan, settings: runner.Settings, root: Path, resume: bool) -> bool
         if seconds_left() > _TIME_TO_START:
             finish(name, time_cases(name))
 
-    path = drafts["startup"]
-    if path.exists() and "emulator" in (record := records.load(path)) and Bench(record).ok:
-        finish("startup", record)
-    elif seconds_left() > _TIME_FOR_STARTUP:
-        record = runner.run_startup(replace(settings, rounds=min(settings.rounds, STARTUP_ROUNDS)), path)
-        records.save(record := record | {"emulator": emulator_speed.measure()}, path)
-        finish("startup", record)
+    if path := drafts.get("startup"):
+        if path.exists() and "emulator" in (record := records.load(path)) and Bench(record).ok:
+            finish("startup", record)
+        elif seconds_left() > _TIME_FOR_STARTUP:
+            record = runner.run_startup(replace(settings, rounds=min(settings.rounds, STARTUP_ROUNDS)), path)
+            records.save(record := record | {"emulator": emulator_speed.measure()}, path)
+            finish("startup", record)
 
     for name in filter(stored.get, runs):  # spare time goes to the cases that other processes disturbed
         record = records.load(drafts[name])
@@ -111,14 +112,21 @@ def main() -> None:
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches; needs no quiet")
     parser.add_argument("--resume", action="store_true", help="keep what an earlier run has timed")
     parser.add_argument("--time-limit", type=float, default=math.inf, help="stop after this many seconds")
+    names = [*plan(), "startup"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="keep the other records")
     options = parser.parse_args()
+    runs, startup = (
+        {name: run for name, run in plan().items() if name in options.only},
+        "startup" in options.only,
+    )
     # jobs=1: the processes that compile ahead would only load what --warm has cached.
     settings = runner.Settings("cpu", THREADS, time_limit=options.time_limit, jobs=1)
     try:
         if options.warm:
-            runner.warm(list(dict.fromkeys(case for _, cases in plan().values() for case in cases)), settings)
-            emulator_speed.measure(numba=False)
-        elif not run(plan(), settings, ROOT, options.resume):
+            runner.warm(list(dict.fromkeys(case for _, cases in runs.values() for case in cases)), settings)
+            if startup:
+                emulator_speed.measure(numba=False)
+        elif not run(runs, settings, ROOT, options.resume, startup):
             sys.exit(1)
     except BnlabError as error:
         parser.error(str(error))

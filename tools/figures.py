@@ -14,10 +14,11 @@ sys.path.insert(0, str(ROOT))
 
 from bnlab.bench import record as records  # noqa: E402
 from bnlab.bench import targets  # noqa: E402
-from bnlab.bench.cases import PEERS, TRAFFIC, TRAINING_STEPS, BenchCase  # noqa: E402
+from bnlab.bench.cases import PEERS, TRAFFIC, TRAINING_STEPS, BenchCase, is_listed_cnn  # noqa: E402
 from bnlab.bench.record import Record  # noqa: E402
 from bnlab.show import Document, Table  # noqa: E402
 from bnlab.show.markdown import markdown  # noqa: E402
+from bnlab.zoo.images import IMAGES  # noqa: E402
 
 PAGES = ("README.md", "docs/performance.md")
 BLOCK = re.compile(r"(<!-- figures: ([a-z-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -35,6 +36,8 @@ MODELS = {"Marabou network": "marabou", "MLP": "mlp"}
 LAYER = "bnlab.nn, vs eager"
 THROUGH = {"bnlab": "NumPy", "bnlab-torch": "tensors"}
 NETWORK_NAMES = {"cnn_step": "small CNN", "resnet18_step": "ResNet-18"}
+ENGINES = ("onnxruntime", "openvino")
+YES = {True: "yes", False: "no"}
 _MANY_FAULTS = 100
 
 
@@ -153,6 +156,55 @@ def cpu_steps(default: Record, no_mmap: Record) -> list[str]:
     return [table(["network", "batch", "layout", "default allocator", "mmap off"], rows)]
 
 
+def cpu_cnns(cnns: Record) -> list[str]:
+    def line(case: BenchCase) -> list:
+        ours = targets.seconds(cnns, case, "bnlab", "call")
+        theirs = [(targets.fastest(cnns, case, [name], "call") or [None])[0] for name in ENGINES]
+        best = min(filter(None, theirs), default=None)
+        times = [time and float(f"{time * 1e3:.3g}") for time in (ours, *theirs)]
+        return [case.work, "x".join(map(str, case.shape)), *times, best and f"{best / ours:.2f}"]
+
+    def peaks(case: BenchCase) -> list[int | None]:
+        found = (targets.peak_bytes(cnns, case, name) for name in ("bnlab", "onnxruntime"))
+        return [size and round(size / 1e6) for size in found]
+
+    columns, cases = ["network", "input", "bnlab", *ENGINES, "speed-up"], cases_of(cnns, IMAGES)
+    goals = [
+        [score.title, f"{score.mean:.2f}, worst {score.worst:.2f}", score.target, YES[score.met]]
+        for score in scored(cnns).values()
+        if score.title in targets.CNN_TITLES
+    ]
+    goals += [
+        [row["what"], f"{row['seconds']:.2f} s", f"{row['target']} s", YES[row["seconds"] < row["target"]]]
+        for row in targets.first_calls(cnns)
+    ]
+    return [
+        f"{conditions(cnns)} Times are in milliseconds.",
+        table(
+            [*columns, "peak MB", "onnxruntime's MB"],
+            [line(case) + peaks(case) for case in cases if is_listed_cnn(case)],
+        ),
+        table(["untuned " + columns[0], *columns[1:]], [line(c) for c in cases if not is_listed_cnn(c)]),
+        table(["what", "measured", "target", "met"], goals),
+        *caveats(cnns),
+    ]
+
+
+def cpu_cnn_headline(cnns: Record) -> list[str]:
+    listed, fresh = (scored(cnns)[title, "bnlab"] for title in (targets.LISTED_CNNS, targets.FRESH_CNNS))
+    rivals = [
+        name
+        for name in ENGINES
+        if any(targets.fastest(cnns, c, [name], "call") for c in cases_of(cnns, IMAGES))
+    ]
+    return [
+        f"Whole CNNs through `compile` run at {listed.mean:.2f}x the speed of "
+        f"{'the faster of ' * (len(rivals) > 1)}{' and '.join(rivals)} "
+        f"(worst {listed.worst:.2f}x), and at {fresh.mean:.2f}x (worst {fresh.worst:.2f}x) on networks and "
+        "sizes that were not tuned for."
+    ]
+
+
 def cpu_startup(startup: Record) -> list[str]:
     rows = [[row["what"], row["seconds"], row.get("ten_times")] for row in startup["startup"]]
     return [table(["what", "seconds", "at ten times the size"], rows)]
@@ -195,7 +247,7 @@ def gpu_targets(card: Record) -> list[str]:
             worst(score),
             score.cases,
             score.target,
-            {True: "yes", False: "no"}.get(score.met),
+            YES.get(score.met),
         ]
         for (title, _), score in scored(card).items()
     ]
@@ -240,6 +292,8 @@ WRITERS: dict[str, tuple[Callable[..., list[str]], tuple[str, ...]]] = {
     "cpu-grid": (cpu_grid, _BOTH),
     "cpu-fresh-shapes": (cpu_fresh_shapes, ("cpu/fresh-shapes",)),
     "cpu-steps": (cpu_steps, _BOTH),
+    "cpu-cnns": (cpu_cnns, ("cpu/cnns",)),
+    "cpu-cnn-headline": (cpu_cnn_headline, ("cpu/cnns",)),
     "cpu-startup": (cpu_startup, ("cpu/startup",)),
     "cpu-emulator": (cpu_emulator, ("cpu/startup",)),
     "cpu-headline": (cpu_headline, _BOTH),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bnlab.errors import InputError
+from bnlab.zoo.images import IMAGES, UNTUNED
 
 Shape = tuple[int, ...]
 
@@ -21,7 +22,9 @@ TRAFFIC = {
 }
 NETWORKS = {"marabou": [(1, 2)], "mlp": [(1, 16), (256, 16), (65536, 16)]}
 TRAINING_STEPS = {"cnn_step": (64, 3, 32, 32), "resnet18_step": (8, 3, 224, 224)}  # on the CPU only
-WORKS = (*TRAFFIC, *NETWORKS, "nn", *TRAINING_STEPS)
+CNNS = tuple(name for name in IMAGES if name not in UNTUNED)  # "cnns" stands for them all
+CNN_BATCHES = {"cpu": (1, 8), "cuda": (1, 32)}
+WORKS = (*TRAFFIC, *NETWORKS, "nn", *TRAINING_STEPS, *CNNS)
 DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
 LAYOUTS = ("nchw", "nhwc")
 PEERS = {
@@ -93,6 +96,41 @@ def fresh_shapes(seed: int, count: int, backend: str) -> list[Shape]:
     return shapes
 
 
+def is_listed_cnn(case: BenchCase) -> bool:
+    """One of the CNNs, batches and image sizes that the CPU kernels were tuned on."""
+    return case.work in CNNS and case.shape[0] in CNN_BATCHES["cpu"] and case.shape[1:] == IMAGES[case.work]
+
+
+def _fits(name: str, shape: Shape) -> bool:
+    """Whether the CNN takes this input. All but the MNIST one end in a mean, so their size is free."""
+    channels, *sides = IMAGES[name]
+    if name == "mnist_cnn" or (shape[1], len(shape) - 2) != (channels, len(sides)):
+        return shape[1:] == IMAGES[name]
+    return all(given >= max(32, side // 7) for given, side in zip(shape[2:], sides, strict=True))
+
+
+def _cnn_cases(backend: str, work: str, seed: int | None, shapes: Sequence[Shape]) -> list[BenchCase]:
+    """With a seed, the group is the untuned networks and three of the others, at sizes drawn from it."""
+    names = list(CNNS) if work == "cnns" else [work]
+    for shape in shapes:
+        if not any(_fits(name, shape) for name in names):
+            usual = ",".join(map(str, (1, *IMAGES[names[0]])))
+            raise InputError(f"{work} can't take an input of shape {shape}. Give one such as {usual}.")
+    cases = [BenchCase(name, shape) for name in names for shape in shapes if _fits(name, shape)]
+    if seed is None:
+        return cases or [BenchCase(name, (n, *IMAGES[name])) for name in names for n in CNN_BATCHES[backend]]
+    draw = random.Random(seed)
+    if work == "cnns":
+        names = [*UNTUNED, *draw.sample([name for name in CNNS if name != "mnist_cnn"], 3)]
+    for name in names:
+        channels, *sides = IMAGES[name]
+        if name != "mnist_cnn":
+            low, high = (1, 3) if name == "vgg11" else (0.4, 1.2)
+            sides = [round(side * draw.uniform(low, high)) for side in sides]
+        cases.append(BenchCase(name, (draw.choice((1, 2, 3, 5)), channels, *sides)))
+    return cases
+
+
 def choose(given: Sequence[str], known: Sequence[str], what: str) -> list[str]:
     """Values of a repeatable option, which may also be joined by commas."""
     words = [word for text in given for word in text.split(",")]
@@ -115,8 +153,9 @@ def grid(
     """The cases to time. Each axis that is given replaces that axis of the quick or the full grid."""
     on_gpu = backend == "cuda"
     own_shapes = [*shapes, *(fresh_shapes(seed, 8 if full else 3, backend) if seed is not None else ())]
-    usual = [work for work in WORKS if work not in TRAINING_STEPS or (full and not on_gpu)]
-    works = choose(works, WORKS, "work") or (list(TRAFFIC) if own_shapes else usual)
+    usual = [*TRAFFIC, *NETWORKS, "nn", *(TRAINING_STEPS if full and not on_gpu else ())]
+    usual = [*(TRAFFIC if own_shapes else usual), *["cnns"] * (full and not shapes)]
+    works = choose(works, (*WORKS, *UNTUNED, "cnns"), "work") or usual
     dtypes = choose(dtypes, list(DTYPES), "dtype") or list(DTYPES)[: 2 + on_gpu if full else 1]
     layouts = choose(layouts, LAYOUTS, "layout") or LAYOUTS
     listed = SHAPES + [_PAST_L2] * on_gpu if full else _QUICK
@@ -125,6 +164,9 @@ def grid(
     for work in works:
         if work in NETWORKS:
             cases += [BenchCase(work, shape) for shape in NETWORKS[work] if "float32" in dtypes]
+            continue
+        if work in (*IMAGES, "cnns"):
+            cases += _cnn_cases(backend, work, seed, shapes) * ("float32" in dtypes)
             continue
         if work in TRAINING_STEPS:
             if on_gpu:

@@ -1,7 +1,7 @@
 """What a case is made of: the right answer, and the calls that compete to give it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -26,12 +26,16 @@ class Contest:
     """`entries` maps a contender to a function that sets up its call.
 
     The results from index `gradients_from` on have passed back through ReLUs, and are compared in norm.
+    `burst` is the seconds of calls in a sample, if not the usual. `fresh` maps a contender to a function that
+    measures it in a new process.
     """
 
     expected: Callable[[], Sequence[torch.Tensor]]
     entries: dict[str, Callable[[], TimedCall]]
     strategy: Callable[[], str | None] = lambda: None
     gradients_from: int | None = None
+    burst: float | None = None
+    fresh: dict[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
 
 
 def random_tensor(case: BenchCase, device: str, generator: torch.Generator) -> torch.Tensor:

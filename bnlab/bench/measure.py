@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from bnlab import torch_private
-from bnlab.bench import networks, operators, timing, training
+from bnlab.bench import cnns, networks, operators, timing, training
 from bnlab.bench.cases import NETWORKS, TRAFFIC, TRAINING_STEPS, BenchCase, library_of
 from bnlab.bench.contest import Contest, TimedCall, UnsupportedError, tensors, worst_error, worst_norm_error
+from bnlab.zoo.images import IMAGES
 
 # Error allowed beyond the dtype's epsilon. Peers get more, since disqualifying one would flatter bnlab.
 _OUR_SLACK, _PEER_SLACK = 1e-5, 1e-2
@@ -25,6 +26,8 @@ def _contest(case: BenchCase, device: str) -> Contest:
         return operators.contest(case, device)
     if case.work in TRAINING_STEPS:
         return training.contest(case, device)
+    if case.work in IMAGES:
+        return cnns.contest(case, device)
     return (networks.network if case.work in NETWORKS else networks.layer)(case, device)
 
 
@@ -55,7 +58,10 @@ def measure(
             result["error"] = _checked(name, case, call(), expected, contest.gradients_from)
             if name == "torch":
                 result["ran"] = _dispatched(call)
-            samplers[name, "call"] = timing.WholeCalls(call, device)
+            if name in contest.fresh:
+                timing.wait_for_idle_threads()
+                result |= contest.fresh[name]()
+            samplers[name, "call"] = timing.WholeCalls(call, device, contest.burst)
             if device == "cuda" and case.work in TRAFFIC:
                 samplers[name, "kernel"] = replay = _replay(call, case, TRAFFIC[case.work][0])
                 result["past_l2"] = replay.past_l2

@@ -25,6 +25,7 @@ class Worker:
 
     def __init__(self, backend: str, threads: int, role: str, deadline: float = math.inf) -> None:
         extra = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": str(threads)}
+        extra["NVIDIA_TF32_OVERRIDE"] = "0"  # or cuDNN convolves float32 with 10 bits of precision
         if role == "warm":
             extra["OMP_WAIT_POLICY"] = "passive"
         self.deadline = deadline

@@ -32,10 +32,10 @@ class Bench(Report):
     def document(self) -> Document:
         record, blocks = self.record, []
         if record["rows"] and self.cases:
-            blocks += self._cases()
+            blocks += self._cases() + self._fresh_processes()
         if record["rows"]:
             blocks += self._targets()
-        if startup := record.get("startup"):
+        if startup := record.get("startup", []) + targets.first_calls(record):
             blocks += [Heading("Start-up and commands"), _startup(startup)]
         if emulator := record.get("emulator"):
             blocks += [Heading("The emulator"), Table(["case", "seconds"], [*map(list, emulator.items())])]
@@ -132,6 +132,19 @@ class Bench(Report):
             "the peers. The share of copy bandwidth counts the least traffic, and passes 100 in cache."
         )
         return [Heading("Median microseconds"), legend, Table(columns, lines)]
+
+    def _fresh_processes(self) -> list[Any]:
+        lines = []
+        for text, row in self.record["rows"].items():
+            both = [row["results"].get(name, {}) for name in ("bnlab", "onnxruntime")]
+            if "peak_bytes" in both[0]:
+                peaks = [round(each["peak_bytes"] / 1e6) if "peak_bytes" in each else None for each in both]
+                lines.append([text, *peaks, *(each.get("first_call") for each in both)])
+        columns = ["case", "peak MB", "ort peak MB", "first call s", "ort first call s"]
+        legend = (
+            "The whole process's peak. A first call includes loading the file, with the compile cache warm."
+        )
+        return [Heading("In a fresh process"), legend, Table(columns, lines)] if lines else []
 
     def _targets(self) -> list[Any]:
         on_cpu, lines = self._clock == "call", []

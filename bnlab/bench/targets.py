@@ -4,11 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
-from bnlab.bench.cases import PEERS, SHAPES, TRAFFIC, BenchCase, library_of
+from bnlab.bench.cases import PEERS, SHAPES, TRAFFIC, BenchCase, is_listed_cnn, library_of
 from bnlab.bench.record import Record
+from bnlab.zoo.images import IMAGES
 
 Ratio = Callable[[BenchCase, str], float | None]  # (case, bnlab's contender) -> score; higher is better
 _FUSED = ("fused_train", "fused_backward")
+CNN_TITLES = LISTED_CNNS, FRESH_CNNS, CNN_MEMORY = (
+    "CNNs",
+    "CNNs, untuned",
+    "CNNs' peak memory, vs onnxruntime",
+)
+_FIRST_CALLS = {"first_call_compiling": ("compiling", 15), "first_call": ("from the disk cache", 1)}
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,20 @@ def fastest(
 ) -> tuple[float, str] | None:
     names = [name for name in record["rows"][str(case)]["results"] if library_of(name) in libraries]
     return min(((time, name) for name in names if (time := seconds(record, case, name, clock))), default=None)
+
+
+def peak_bytes(record: Record, case: BenchCase, contender: str) -> int | None:
+    return record["rows"][str(case)]["results"].get(contender, {}).get("peak_bytes")
+
+
+def first_calls(record: Record) -> list[Record]:
+    """The first calls that have a target in seconds, as rows like those of `bench.startup`."""
+    return [
+        {"what": f"first call of {text}, {how}", "seconds": ours[key], "target": target}
+        for text, row in record["rows"].items()
+        if "first_call_compiling" in (ours := row["results"]["bnlab"])
+        for key, (how, target) in _FIRST_CALLS.items()
+    ]
 
 
 def share_of_copy(
@@ -74,6 +95,10 @@ class _Scorer:
     def share(self, case: BenchCase, contender: str) -> float | None:
         strategy = self.record["rows"][str(case)].get("strategy")
         return share_of_copy(self.record, case, seconds(self.record, case, contender, "kernel"), strategy)
+
+    def memory(self, case: BenchCase, contender: str) -> float | None:
+        ours, theirs = (peak_bytes(self.record, case, name) for name in (contender, "onnxruntime"))
+        return theirs / ours if ours and theirs else None
 
     def score(
         self,
@@ -125,6 +150,9 @@ class _Scorer:
         yield from self.score("bnlab.nn, vs a layer that only copies", ["nn"], copy)
         yield from self.score("small CNN's training step, vs eager", ["cnn_step"], best)
         yield from self.score("ResNet-18's training step, vs eager", ["resnet18_step"], best)
+        yield from self.score(LISTED_CNNS, list(IMAGES), best, 1.3, 0.9, is_listed_cnn)
+        yield from self.score(FRESH_CNNS, list(IMAGES), best, 1.3, 0.9, lambda case: not is_listed_cnn(case))
+        yield from self.score(CNN_MEMORY, list(IMAGES), self.memory, each=1)
 
     def cuda(self) -> Iterator[Score]:
         def past_l2(case: BenchCase) -> bool:
@@ -147,6 +175,7 @@ class _Scorer:
         )
         yield from self.score("Marabou network, vs torch", ["marabou"], eager, each=2)
         yield from self.score("bnlab.nn, vs torch", ["nn"], eager)
+        yield from self.score("CNNs, vs torch", list(IMAGES), eager)
 
 
 def scores(record: Record) -> list[Score]:

@@ -20,7 +20,7 @@ from bnlab.bench.contest import TimedCall
 Sampler = Callable[[], float]  # takes one sample, and returns seconds per call
 
 _BURST = {"cpu": 4e-3, "cuda": 1e-3}  # seconds of calls in one sample
-_LONG_CALL = 0.02  # seconds; a longer call needs no warm-up burst
+_LONG_CALL = 0.02  # seconds; a call longer than this, and than five bursts, needs no warm-up burst
 _MOST_SETS = 64
 
 
@@ -50,8 +50,8 @@ def _device_clock() -> float:
 class WholeCalls:
     """Times calls back to back, as a user's loop would make them: allocation and freeing included."""
 
-    def __init__(self, call: TimedCall, device: str) -> None:
-        self.device = device
+    def __init__(self, call: TimedCall, device: str, burst: float | None = None) -> None:
+        self.device, self.burst = device, burst or _BURST[device]
         self.timer = timeit.Timer(call, timer=_device_clock if device == "cuda" else time.perf_counter)
         self.seconds = self.timer.timeit(1)
         self.page_faults: list[float] = []  # a call, in each sample
@@ -59,7 +59,7 @@ class WholeCalls:
     def __call__(self) -> float:
         if self.device == "cpu":
             wait_for_idle_threads()
-        if self.seconds < _LONG_CALL:
+        if self.seconds < max(_LONG_CALL, 5 * self.burst):
             self._burst()
         before = _page_faults()
         calls = self._burst()
@@ -68,7 +68,7 @@ class WholeCalls:
 
     def _burst(self) -> int:
         """The number of calls comes from the last burst's time, so one slow start can't shorten them all."""
-        calls = math.ceil(_BURST[self.device] / self.seconds)
+        calls = math.ceil(self.burst / self.seconds)
         self.seconds = self.timer.timeit(calls) / calls
         return calls
 

@@ -19,7 +19,7 @@ def command(
         list[str] | None,
         _option(
             "inference, train, backward, fused_train, fused_backward, marabou, mlp, nn, "
-            "cnn_step or resnet18_step."
+            "cnn_step, resnet18_step, cnns, or one CNN, such as resnet18 or mobilenet_v2."
         ),
     ] = None,
     shape: Annotated[

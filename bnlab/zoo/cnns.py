@@ -1,6 +1,6 @@
 """Well-known CNNs, with seeded weights: the networks that `bnlab bench` times.
 
-`build(name)` makes one. The last four are other kinds of network, on which no kernel was tuned.
+`build(name)` makes one.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -14,3 +14,4 @@ IMAGES: dict[str, tuple[int, ...]] = {
     "m5": (1, 32000),
     "tcn": (12, 1000),
 }
+UNTUNED = ("vgg11", "resnext26", "m5", "tcn")  # kept apart, to show whether speed carries over

@@ -5,7 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bnlab import BnlabError
-from bnlab.bench.cases import SHAPES, TRAFFIC, WORKS, BenchCase, fresh_shapes, grid, parse_shape
+from bnlab.bench.cases import (
+    SHAPES,
+    TRAFFIC,
+    WORKS,
+    BenchCase,
+    fresh_shapes,
+    grid,
+    is_listed_cnn,
+    parse_shape,
+)
+from bnlab.zoo.images import IMAGES
 
 
 def test_the_full_grid_covers_every_axis():
@@ -44,6 +54,33 @@ def test_ways_to_write_a_shape(text):
 def test_bad_shapes(text):
     with pytest.raises(BnlabError, match=r"(?i)shape"):
         parse_shape(text)
+
+
+def test_cnns_are_a_group_that_the_quick_grid_leaves_out():
+    listed = grid(works=["cnns"])
+    assert len(listed) == 14
+    assert all(map(is_listed_cnn, listed))
+    assert not {case.work for case in grid() + grid(seed=1)} & set(IMAGES)
+    assert [case.shape[0] for case in grid("cuda", works=["densenet121"])] == [1, 32]
+    assert [case.work for case in grid(works=["cnns"], shapes=[(3, 1, 28, 28)])] == ["mnist_cnn"]
+
+
+@given(st.integers())
+def test_fresh_cnns_are_untuned_and_fit_their_networks(seed):
+    cases = grid(works=["cnns"], seed=seed)
+    assert set(cases) <= set(grid(full=True, seed=seed))
+    assert {len(case.shape) for case in cases} == {3, 4}
+    assert not any(map(is_listed_cnn, cases))
+    assert all(grid(works=[case.work], shapes=[case.shape]) == [case] for case in cases)
+
+
+@pytest.mark.parametrize(
+    ("work", "shape"),
+    [("cnns", (8, 64, 56, 56)), ("mnist_cnn", (1, 1, 32, 32)), ("m5", (1, 1, 99)), ("tcn", (1, 12))],
+)
+def test_a_shape_that_a_cnn_cannot_take(work, shape):
+    with pytest.raises(BnlabError, match="Give one such as 1,"):
+        grid(works=[work], shapes=[shape])
 
 
 def test_impossible_grids():

@@ -9,6 +9,8 @@ import pytest
 
 from bnlab.bench import record, runner
 from bnlab.bench.cases import BenchCase
+from bnlab.bench.report import Bench
+from bnlab.zoo.images import IMAGES
 from tests.bench.records import made_up, row
 from tools import cpu_bench, figures
 
@@ -64,6 +66,8 @@ def timed(monkeypatch):
                 slow = settings.allocator == "default"
                 found["rows"][str(case)] = new = row(bnlab=1, torch=case.shape[0] * (1 + slow))
                 new["results"]["torch"]["page_faults"] = 1000 * slow
+                if case.work in IMAGES:
+                    new |= row(bnlab=1, onnxruntime=case.shape[0] ** 2, openvino=16)
                 log.spoil(new)
         record.save(found, path)
         return found
@@ -77,6 +81,10 @@ def timed(monkeypatch):
 
 CASES = [*(BenchCase("train", (n, 4)) for n in (1, 2, 32)), BenchCase("cnn_step", (3, 3, 8, 8))]
 RUNS = {name: (allocator, CASES) for name, (allocator, _) in cpu_bench.plan().items()}
+RUNS["cnns"] = (
+    "default",
+    [BenchCase("resnet18", (n, 3, 224, 224)) for n in (1, 2, 8)] + [BenchCase("m5", (3, 1, 9000))],
+)
 
 
 def bench(root, resume=False):
@@ -96,6 +104,28 @@ def test_one_run_stores_the_records_and_writes_every_block(root, timed):
     timed.clear()
     assert bench(root, resume=True)
     assert timed == []
+
+
+def test_the_cnns_alone_are_recorded_beside_the_other_records(root, timed):
+    def spoil(row):
+        row["results"]["bnlab"] |= {"peak_bytes": 2e8, "first_call": 1.5, "first_call_compiling": 9}
+        row["results"]["onnxruntime"]["peak_bytes"] = 1e8
+
+    timed.spoil = spoil
+    assert cpu_bench.run({"cnns": RUNS["cnns"]}, runner.Settings("cpu", 2), root, False, startup=False)
+    assert [path.name for path in root.glob("references/cpu/*")] == ["cnns.json"]
+    readme, page = ((root / name).read_text() for name in figures.PAGES)
+    assert "4.00x the speed of the faster of onnxruntime and openvino (worst 1.00x), and at 6.00x" in readme
+    assert re.search(r"resnet18 \| 8x3x224x224 \| 1,?000 \| 64,?000 \| 16,?000 \| 16.00 \| 200 \| 100 ", page)
+    for line in (
+        "| CNNs | 4.00, worst 1.00 | mean 1.3, each 0.9 | yes |",
+        "| 0.50, worst 0.50 | each 1 | no |",
+        "compiling | 9.00 s | 15 s | yes |",
+        "cache | 1.50 s | 1 s | no |",
+    ):
+        assert line in page
+    shown = " ".join(str(Bench(record.load(root / "references/cpu/cnns.json"))).split())
+    assert all(words in shown for words in ("In a fresh process", "from the disk cache", "untuned"))
 
 
 def test_a_wrong_result_is_not_stored(root, timed):

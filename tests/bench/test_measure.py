@@ -7,8 +7,11 @@ import torch
 
 import bnlab
 from bnlab import peers, reference
-from bnlab.bench import contest, measure, operators, timing
+from bnlab.bench import cnns, contest, measure, operators, timing
 from bnlab.bench.cases import PEERS, TRAFFIC, BenchCase
+from bnlab.zoo import blocks
+from bnlab.zoo import cnns as zoo
+from bnlab.zoo.images import IMAGES
 
 
 def measured(case, rivals, device="cpu"):
@@ -65,9 +68,44 @@ def test_every_contender_is_right_and_timed(case):
         assert all("call" in results[name] for name in rivals)
 
 
+def test_a_cnn_is_checked_timed_and_run_in_fresh_processes(monkeypatch):
+    case = BenchCase("mnist_cnn", (1, 1, 28, 28))
+    monkeypatch.setattr(cnns, "_COMPILED_AFRESH", case)
+    held = np.ones(2**29, np.uint8)  # this process's peak must not count
+    results = measured(case, ["torch", "onnxruntime"])["results"]
+    assert list(results) == ["bnlab", "onnxruntime"]
+    for result in results.values():
+        assert result["error"] < 1e-5
+        assert 0 < result["call"]["median"] < result["first_call"]
+        assert 1e7 < result["peak_bytes"] < held.nbytes
+    assert results["bnlab"]["first_call_compiling"] > 0
+
+
+def test_a_network_with_gates_runs_from_either_file_at_another_size(monkeypatch):
+    def gated():
+        gate = blocks.SqueezeExcite(4, 2, torch.nn.ReLU, torch.nn.Sigmoid)
+        return torch.nn.Sequential(blocks.conv_bn(12, 4, 3), gate, blocks.head(4, 3))
+
+    monkeypatch.setitem(zoo.CNNS, "gated", gated)
+    monkeypatch.setitem(IMAGES, "gated", (12, 6, 6))
+    results = measured(BenchCase("gated", (3, 12, 9, 5)), ["onnxruntime"])["results"]
+    assert [name for name in results if "call" in results[name]] == [
+        "bnlab",
+        "onnxruntime",
+        "onnxruntime-pools",
+    ]
+    assert max(result["error"] for result in results.values()) < 1e-5
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "case", [*CASES, BenchCase("backward", (64, 64, 32, 32), "float16", "nhwc")], ids=str
+    "case",
+    [
+        *CASES,
+        BenchCase("backward", (64, 64, 32, 32), "float16", "nhwc"),
+        BenchCase("mnist_cnn", (3, 1, 28, 28)),
+    ],
+    ids=str,
 )
 def test_every_contender_on_the_gpu(case):
     with torch.cuda.stream(torch.cuda.Stream()):
