@@ -16,7 +16,7 @@ TORCH_12 := 'torch>=2.8,<2.11'
 TORCH_13 := 'torch>=2.11'
 INSTALLED := $(VENV)/installed-$(GPU_EXTRA)
 
-.PHONY: help install lab test lint compat references notebooks cpu-bench gpu-check gpu-bench
+.PHONY: help install lab test test-slow lint compat references notebooks cpu-bench gpu-check gpu-bench
 
 help:  ## list these targets
 	@sed -nE 's/^([a-z-]+):.*## /\1\t/p' Makefile | expand -t 12
@@ -32,8 +32,14 @@ $(INSTALLED): pyproject.toml
 lab: install  ## open JupyterLab on the notebooks
 	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
+# The workers fill the cores, so an idle thread of OpenMP or OpenBLAS must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
+
 test: install  ## run the tests and the notebooks
-	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal --nbmake tests notebooks $(ARGS)
+	$(PYTEST) --nbmake tests notebooks $(ARGS)
+
+test-slow: install  ## run the tests that `test` skips as slow: whole CNNs, installs, long compiles
+	$(PYTEST) --slow -m slow tests $(ARGS)
 
 lint: install  ## check style, types and the direction of imports
 	$(BIN)/ruff check .

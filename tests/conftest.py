@@ -20,6 +20,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests past 2^31 elements")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests of the whole system")
 
 
 def pytest_runtest_setup(item):
@@ -27,6 +28,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU and CuPy")
     if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
         pytest.skip("needs about 20 GB of memory: pass --huge")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow: run make test-slow, or pass --slow")
 
 
 @pytest.fixture(scope="session", params=["cpu", "emulator", CUDA])
@@ -45,13 +48,21 @@ def rng():
     return np.random.default_rng(0)
 
 
+def _folder(variable, what):
+    if not (folder := os.environ.get(variable)):
+        pytest.skip(f"{variable} does not name the folder of other projects' {what}")
+    assert any(Path(folder).rglob("model.onnx")), f"No model.onnx is under {variable}, {folder}"
+    return Path(folder)
+
+
 @pytest.fixture(scope="session")
 def onnx_files():
-    """The folder of other projects' ONNX files."""
-    if not (folder := os.environ.get("BNLAB_ONNX_FILES")):
-        pytest.skip("BNLAB_ONNX_FILES does not name the folder of other projects' ONNX files")
-    assert any(Path(folder).rglob("model.onnx")), f"No model.onnx is under BNLAB_ONNX_FILES, {folder}"
-    return Path(folder)
+    return _folder("BNLAB_ONNX_FILES", "ONNX files")
+
+
+@pytest.fixture(scope="session")
+def cnn_files():
+    return _folder("BNLAB_CNN_FILES", "trained CNNs")
 
 
 @pytest.fixture

@@ -47,8 +47,8 @@ def floors() -> list[str]:
 
 def make_test(home: Path, python: str, cuda: int, pins: list[str]) -> None:
     create(home, python)
-    # ARGS is emptied, or the one that `make compat` was given would reach pytest.
-    run("make", "test", f"VENV={home}", f"CUDA={cuda}", f"PIP_ARGS=--quiet {' '.join(pins)}", "ARGS=")
+    # This ARGS also keeps the one that `make compat` was given from reaching pytest.
+    run("make", "test", f"VENV={home}", f"CUDA={cuda}", f"PIP_ARGS=--quiet {' '.join(pins)}", "ARGS=--slow")
 
 
 def floor(home: Path) -> None:

@@ -65,7 +65,7 @@ def plan() -> dict[str, dict[str, list[str]]]:
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
     return {
         "tests": {"tests": [*spread, "-m", "gpu and not huge"]},
-        "other-tests": {"other-tests": [*spread, "-m", "not gpu and not huge"]},
+        "other-tests": {"other-tests": [*spread, "--slow", "-m", "not gpu and not huge"]},
         "huge": {"huge": [*pytest, "--huge", "-m", "gpu and huge"]},
         "memcheck": {"memcheck": [*sanitizer, "memcheck", *parts, "kernels"]},
         "racecheck": {"racecheck": [*sanitizer, "racecheck", *parts, "kernels"]},

@@ -63,7 +63,7 @@ def contest(case: BenchCase, device: str) -> Contest:
     entries: dict[str, Callable[[], TimedCall]] = {
         "bnlab": lambda: partial(bnlab.compile(ours()), x.numpy() if device == "cpu" else x)
     }
-    fresh = {}
+    fresh: dict[str, Callable[[], dict[str, Any]]] = {}
 
     def eager(layout: torch.memory_format) -> TimedCall:
         torch.backends.cudnn.benchmark = True
@@ -78,9 +78,11 @@ def contest(case: BenchCase, device: str) -> Contest:
         if x.ndim == 4:
             entries["torch-nhwc"] = partial(eager, torch.channels_last)
     else:
-        files = {"": theirs, "-pools": lambda: _with_global_pools(theirs())}
-        if sum(node.op_type == "ReduceMean" for node in theirs().graph.node) < 2:
-            del files["-pools"]  # the last layer's alone makes no difference
+        files: dict[str, Callable[[], onnx.ModelProto]] = {"": theirs}
+        if (
+            sum(node.op_type == "ReduceMean" for node in theirs().graph.node) > 1
+        ):  # gates, and not just the head
+            files["-pools"] = lambda: _with_global_pools(theirs())
         for name in ("onnxruntime", "openvino"):
             entries |= {name + variant: partial(session, name, model) for variant, model in files.items()}
         if is_listed_cnn(case):

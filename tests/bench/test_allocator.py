@@ -8,6 +8,7 @@ from bnlab.bench.report import Bench
 from tests.bench.records import made_up
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="mallopt's settings are glibc's")
 def test_with_mmap_off_a_peers_large_result_costs_no_page_faults(cli, tmp_path):
     faults = {}

@@ -1,9 +1,12 @@
+import pytest
+
 from bnlab.bench import startup
 from bnlab.bench.report import Bench
 from bnlab.cli import COMMANDS
 from tests.bench.records import made_up
 
 
+@pytest.mark.slow
 def test_start_up_and_commands_are_timed_and_a_failure_is_kept(monkeypatch):
     lines = {"compare": startup.COMMANDS["compare, a million values"], "fold": "fold missing.onnx"}
     monkeypatch.setattr(startup, "COMMANDS", lines)

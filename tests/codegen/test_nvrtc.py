@@ -11,6 +11,8 @@ from bnlab.functional.programs import program
 from bnlab.functional.validate import TENSORS
 from bnlab.runtime.cuda import nvrtc
 
+SLOW = pytest.mark.slow
+
 # Each pass, bare and with all that can be fused into it: task, arguments, ReLU.
 VARIANTS = [
     ("inference", "x scale bias mean var", False),
@@ -32,8 +34,8 @@ def every_kernel(dtype):
     return replace(programs[0], steps=tuple(step for each in programs for step in each.steps))
 
 
-@pytest.mark.parametrize("arch", [75, 90])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("arch", [75, pytest.param(90, marks=SLOW)])
+@pytest.mark.parametrize("dtype", [pytest.param(d, marks=[SLOW] * (d != FLOAT32)) for d in FLOATS], ids=str)
 def test_every_kernel_compiles_with_no_spill_and_wide_accesses(dtype, arch):
     pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
     kernels = every_kernel(dtype)

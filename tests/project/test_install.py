@@ -55,6 +55,7 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
     assert {str(path.relative_to(ROOT)) for path in files} <= set(zipfile.ZipFile(wheel).namelist())
 
 
+@pytest.mark.slow
 def test_from_the_wheel_reproduce_passes_and_the_course_runs(wheel, elsewhere, tmp_path):
     set_up(elsewhere / "python", wheel)
     assert json.loads(run(tmp_path, elsewhere / "bnlab", "reproduce", "--json"))["ok"]
@@ -67,6 +68,7 @@ def test_from_the_wheel_reproduce_passes_and_the_course_runs(wheel, elsewhere, t
     run(tmp_path / "course", elsewhere / "python", "-c", "\n".join(map("".join, tour)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_from_a_git_url(elsewhere):
     then = "from bnlab.reproduce import reproduce\nassert reproduce('daphne', 'cpu').ok"
@@ -78,6 +80,7 @@ def test_the_set_up_cell_asks_for_a_source(elsewhere):
         set_up(elsewhere / "python", "")
 
 
+@pytest.mark.slow
 def test_the_set_up_cell_replaces_no_package(elsewhere, tmp_path):
     """A kernel that has imported the old one would need a restart."""
 

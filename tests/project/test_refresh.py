@@ -8,6 +8,7 @@ nbformat = pytest.importorskip("nbformat", reason="refreshing notebooks needs Ju
 TOOL = Path(__file__).parents[2] / "tools/refresh_notebooks.py"
 
 
+@pytest.mark.slow
 def test_a_notebook_is_stamped_and_run_and_a_failing_one_is_left_alone(tmp_path):
     good, bad = tmp_path / "good.ipynb", tmp_path / "bad.ipynb"
     for path, code in ((good, "bnlab.show.figure()[0]"), (bad, "1 / 0")):
