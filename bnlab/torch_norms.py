@@ -64,7 +64,7 @@ def recognise(layer: torch.nn.Module, name: str = "") -> Norm | None:
     """`layer` as a BatchNorm, if it holds one's vectors itself and applies them as one."""
     if isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params():
         return None
-    library = type(layer).forward.__module__ if callable(vars(type(layer)).get("forward", id)) else ""
+    library = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind)).__module__
     if not isinstance(layer, StockLayer):
         return None if library.startswith("torch.") else _probe(layer, name)
     plain = library.startswith(("torch.nn.", "bnlab.nn."))
@@ -79,7 +79,7 @@ def recognise(layer: torch.nn.Module, name: str = "") -> Norm | None:
         uses_batch=layer.training or not tracked,
         updates=tracked and layer.training and stock.track_running_stats and stock.momentum != 0,
         momentum=stock.momentum,
-        alone=plain and not any(True for child in layer.children() if child is not _parametrizations(layer)),
+        alone=plain and all(child is _parametrizations(layer) for child in layer.children()),
         names=STOCK_NAMES,
     )
 
@@ -232,7 +232,8 @@ def _rows(x: Tensor) -> Tensor:
     return x.transpose(0, 1).flatten(1)
 
 
-def _probe(layer: torch.nn.Module, name: str) -> Norm | None:
+def vectors_of(layer: torch.nn.Module) -> list[str]:
+    """The names of a layer's own tensors that may hold one value for each channel."""
     held = (
         dict(layer.named_parameters(recurse=False)) | dict(layer.named_buffers(recurse=False)) | vars(layer)
     )
@@ -240,7 +241,11 @@ def _probe(layer: torch.nn.Module, name: str) -> Norm | None:
     for key, value in held.items():
         if isinstance(value, Tensor) and value.is_floating_point() and 0 < value.numel() in value.shape:
             by_length.setdefault(value.numel(), []).append(key)
-    names = max(by_length.values(), key=len, default=[])
+    return max(by_length.values(), key=len, default=[])
+
+
+def _probe(layer: torch.nn.Module, name: str) -> Norm | None:
+    names = vectors_of(layer)
     if not 2 <= len(names) <= _MOST_VECTORS:
         return None
     with torch.no_grad(), torch.random.fork_rng(devices=[]):

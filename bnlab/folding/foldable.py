@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from bnlab.codegen.constants import OPERATORS, Constants
+from bnlab.codegen.constants import Constants
 from bnlab.dtypes import Array
 from bnlab.errors import ModelError
 from bnlab.folding.linear import ALLOWED_ROUNDINGS, Linear, NotFoldable, check_accuracy, per_channel
@@ -50,7 +50,7 @@ class _Norm:
 
 def decide(model: ir.Model, inferred: Inferred, constants: Constants) -> dict[ir.Node, Decision]:
     """What to do with each BatchNormalization node, and with each lowered BN, under its last node."""
-    planner = _Planner(inferred, constants, _pinned(model))
+    planner = _Planner(inferred, constants, _pinned(model, constants))
     chains = {lowered.nodes[-1]: lowered for lowered in find_lowered(model, inferred, constants)}
     for node, _, opset in every_node(model):
         if (lowered := chains.get(node)) or batchnorm.is_batch_norm(node):
@@ -64,13 +64,14 @@ def decide(model: ir.Model, inferred: Inferred, constants: Constants) -> dict[ir
     return planner.decisions
 
 
-def _pinned(model: ir.Model) -> dict[str | None, str]:
+def _pinned(model: ir.Model, constants: Constants) -> dict[str | None, str]:
     """The names that another part of the file relies on, and the constants made from them, with that part."""
     pinned: dict[str | None, str] = dict(model.meta[MENTIONS])
     for node, _, _ in every_node(model) if pinned else ():
         parts = [pinned[value.name] for value in node.inputs if value and value.name in pinned]
-        if parts and is_op(node, *OPERATORS):
-            pinned.setdefault(node.outputs[0].name, parts[0])
+        for output in node.outputs if parts else ():
+            if constants.get(output) is not None:
+                pinned.setdefault(output.name, parts[0])
     return pinned
 
 

@@ -5,9 +5,11 @@ stay, as does everything that refers to it: an optimizer, or a second place in t
 """
 
 import inspect
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -15,7 +17,10 @@ from torch.nn.utils import parametrize
 
 from bnlab.errors import InputError
 from bnlab.nn.base import Layer
+from bnlab.nn.chained import Chained, is_chained
+from bnlab.show import Document, Report, Table
 from bnlab.torch_modules import StockLayer
+from bnlab.torch_norms import find
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 LayerClass = TypeVar("LayerClass", bound=type[Layer])
@@ -34,32 +39,70 @@ def replaces(stock: type) -> Callable[[LayerClass], LayerClass]:
     return register
 
 
-def convert(module: Module) -> Module:
+@dataclass(frozen=True)
+class ConvertReport(Report):
+    converted: list[str]  # qualified names, with those that were bnlab's already
+    left: dict[str, str]  # and why
+
+    @property
+    def ok(self) -> bool:
+        """A layer that was left is no failure: the model is still correct."""
+        return True
+
+    def document(self) -> Document:
+        return Document(
+            f"Converted {len(self.converted)} of {len(self.converted) + len(self.left)} BatchNorm layers",
+            Table(["left", "why"], [list(item) for item in self.left.items()]) if self.left else None,
+        )
+
+
+@overload
+def convert(module: Module, *, report: Literal[False] = False) -> Module: ...
+@overload
+def convert(module: Module, *, report: Literal[True]) -> tuple[Module, ConvertReport]: ...
+def convert(module: Module, *, report: bool = False) -> Module | tuple[Module, ConvertReport]:
     """Put every BatchNorm in `module` on bnlab's kernels, in place, and return `module`.
 
-    A subclass keeps its own methods, and reaches the kernels where it calls `super().forward`.
-    One that computes the result itself is left as it is.
+    A subclass keeps its own methods, and reaches the kernels where it calls `super().forward`. So does one
+    that behaves as BatchNorm followed by its children, like timm's. Any other is left as it is, with a
+    warning; `report=True` returns (module, report) instead.
     """
-    for _, layer in _layers(module):
+    converted, left = [], {}
+    for name, layer in _layers(module):
         if isinstance(layer, LazyModuleMixin) and layer.cls_to_become is not None:
             final: type = layer.cls_to_become
-            layer.cls_to_become = _counterpart(final)
+            layer.cls_to_become = ours = _counterpart(final)
         else:
-            _change_class(layer, _counterpart(parametrize.type_before_parametrizations(layer)))
+            _change_class(layer, ours := _class_for(layer))
+        if issubclass(ours, Layer):
+            converted.append(name)
+        else:
+            left[name] = f"{ours.__name__} computes the result in its own way"
+    for norm in find(module):
+        if not isinstance(norm.module, StockLayer):
+            what = "is frozen" if norm.frozen else "is no subclass of PyTorch's BatchNorm"
+            left[norm.name] = f"{type(norm.module).__name__} {what}"
+    if report:
+        return module, ConvertReport(converted, left)
+    if left:
+        warnings.warn(
+            f"bnlab.nn.convert left {len(left)} of {len(left) + len(converted)} BatchNorm layers: "
+            f"{'; '.join(dict.fromkeys(left.values()))}. With report=True it lists them.",
+            stacklevel=2,
+        )
     return module
 
 
 def synchronize(module: Module, process_group: Any) -> Module:
     """`convert`, with training statistics that span `process_group`."""
-    layers = [(n, layer, parametrize.type_before_parametrizations(layer)) for n, layer in _layers(module)]
+    layers = [(name, layer, _class_for(layer)) for name, layer in _layers(module)]
     for name, _, kind in layers:
-        if not issubclass(_counterpart(kind), Layer):
+        if not issubclass(kind, Layer):
             raise InputError(
                 f"Can't synchronise {name or 'the model'!r}, a {kind.__name__}: it doesn't use BatchNorm's "
                 "forward pass. Run a lazy layer once first; make a subclass call super().forward(x)."
             )
-    for _, layer, kind in layers:
-        ours = _counterpart(kind)
+    for _, layer, ours in layers:
         _change_class(layer, _OURS[torch.nn.SyncBatchNorm] if ours in _OURS.values() else ours)
         vars(layer).update(synchronized=True, process_group=process_group)
     return module
@@ -80,21 +123,28 @@ def _change_class(layer: torch.nn.Module, kind: type) -> None:
     layer.__class__ = kind
 
 
+def _class_for(layer: torch.nn.Module) -> type:
+    kind: type = parametrize.type_before_parametrizations(layer)
+    ours = _counterpart(kind)
+    return _counterpart(kind, True) if not issubclass(ours, Layer) and is_chained(layer) else ours
+
+
 @cache
-def _counterpart(kind: type) -> type:
+def _counterpart(kind: type, chained: bool = False) -> type:
     """The class that behaves as `kind` does, on bnlab's kernels; `kind` itself if there is none."""
     if kind in _OURS:
         return _OURS[kind]
-    if issubclass(kind, Layer) or not _reaches_stock_forward(kind):
+    if issubclass(kind, Layer) or not (chained or _reaches_stock_forward(kind)):
         return kind
     ours = next((_OURS[stock] for stock in _BY_RANK if issubclass(kind, stock)), Layer)
 
     def reduce(layer: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle can't find a class made here by its name, so it stores the user's class.
-        return _new_layer, (kind,), layer.__getstate__()
+        return _new_layer, (kind, chained), layer.__getstate__()
 
     # This order of bases puts bnlab's forward after the subclass's and before PyTorch's.
-    return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce, "__doc__": kind.__doc__})
+    bases = (Chained, kind, ours) if chained else (kind, ours)
+    return type(kind.__name__, bases, {"__reduce_ex__": reduce, "__doc__": kind.__doc__})
 
 
 def _reaches_stock_forward(kind: type) -> bool:
@@ -109,5 +159,5 @@ def _reaches_stock_forward(kind: type) -> bool:
     )
 
 
-def _new_layer(kind: type) -> Any:
-    return object.__new__(_counterpart(kind))
+def _new_layer(kind: type, chained: bool = False) -> Any:
+    return object.__new__(_counterpart(kind, True) if chained else _counterpart(kind))

@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 import bnlab
+from tests.nn import norms
 from tests.nn.twins import (
     KERNEL_NODE,
     Unfused,
@@ -100,9 +101,39 @@ def test_a_subclass_keeps_its_behaviour_and_gains_the_kernels(make):
 
 
 def test_a_subclass_that_computes_its_own_result_is_left():
-    stock, ours = twins(TimmStyle())
+    with pytest.warns(UserWarning, match="left 1 of 1 BatchNorm layers: TimmStyle"):
+        stock, ours = twins(TimmStyle())  # it ignores eps and momentum, and counts no batches
     assert type(ours) is TimmStyle
     assert_same_steps(stock, ours, batch(), tolerance=0)
+
+
+def test_a_subclass_that_is_batch_norm_and_then_its_children_gains_the_kernels():
+    stock, ours = twins(norms.WithAct(3, eps=1e-3, momentum=0.3))
+    for layer in copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)):
+        assert (isinstance(layer, norms.WithAct), repr(layer)) == (True, repr(stock))
+        assert_same_steps(copy.deepcopy(stock), layer, batch())
+        assert uses_kernels(layer(batch()))
+    x = batch()
+    assert_same(torch.fx.symbolic_trace(nn.Sequential(ours))(x), stock(x))
+    assert bnlab.nn.SyncBatchNorm.convert_sync_batchnorm(stock).synchronized
+
+
+def test_the_report_names_what_was_left():
+    class Switched(norms.WithAct):
+        off = False
+
+        def forward(self, x):
+            return x if self.off else self.act(nn.BatchNorm2d.__base__.__dict__["forward"](self, x))
+
+    class ActFirst(norms.WithAct):
+        def forward(self, x):
+            return nn.BatchNorm2d.__base__.__dict__["forward"](self, self.act(x))
+
+    model = nn.Sequential(nn.BatchNorm2d(3), norms.WithAct(3), norms.Frozen(3), Switched(3), ActFirst(3))
+    same, report = bnlab.nn.convert(model, report=True)
+    assert (same, report.converted, sorted(report.left)) == (model, ["0", "1"], ["2", "3", "4"])
+    assert "Converted 2 of 5" in str(report)
+    assert "Frozen is frozen" in str(report)
 
 
 def test_a_lazy_layer_becomes_ours():

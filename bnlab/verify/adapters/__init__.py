@@ -1,9 +1,10 @@
-"""Gives a function, a CUDA kernel, a C library and an ONNX back end one face for the suite."""
+"""Gives a function, a layer, a CUDA kernel, a C library and an ONNX back end one face for the suite."""
 
 from typing import Any
 
 from bnlab.errors import InputError
 from bnlab.verify.adapters.library import CFunction
+from bnlab.verify.adapters.module import ModuleTarget, is_layer
 from bnlab.verify.adapters.target import FunctionTarget, Target
 
 __all__ = ["CFunction", "Target", "adapt"]
@@ -13,7 +14,9 @@ def adapt(
     thing: Any, mode: str, *, arrays: str, launch: Any, backend: str | None, opset: int | None
 ) -> Target:
     target: Target
-    if hasattr(thing, "launch"):
+    if is_layer(thing):
+        target, arrays = ModuleTarget(thing, mode, arrays), "numpy"
+    elif hasattr(thing, "launch"):
         from bnlab.verify.adapters.kernel import KernelTarget
 
         target = KernelTarget(thing, mode, launch, backend)
@@ -29,7 +32,8 @@ def adapt(
         target, arrays = FunctionTarget(thing, mode, arrays), "numpy"
     else:
         raise InputError(
-            f"Can't check {thing!r:.60}. Give a function, a bnlab.Kernel, a CFunction or an onnx.backend."
+            f"Can't check {thing!r:.60}. Give a function, a PyTorch layer, a bnlab.Kernel, "
+            "a CFunction or an onnx.backend."
         )
     unused = {
         "launch": launch,

@@ -41,7 +41,7 @@ def check(
     opset: int | None = None,
     progress: bool = True,
 ) -> CheckReport:
-    """Check a function, a `bnlab.Kernel` with its `launch` rule, or an `onnx.backend`.
+    """Check a function, a PyTorch layer or class, a `bnlab.Kernel` with its `launch`, or an `onnx.backend`.
 
     | mode                    | fn is called as                                | and returns              |
     | inference               | fn(x, scale, bias, mean, var, eps=)            | y                        |
