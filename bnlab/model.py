@@ -194,14 +194,12 @@ class Model(Displayable):
         backend = backends.resolve(self.backend, any(each.on_device for each in facts))
         steps = self._schedule(traced, backend.target, library=backend.name != "emulator")
         data = [i for i in range(len(inputs)) if i not in values]
-        results = [
-            tuple(evaluate(size, sizes) for size in y.shape) for y in traced.outputs if y.dtype in FLOATS
-        ]
+        results = [tuple(evaluate(size, sizes) for size in y.shape) for y in traced.results]
         call, program = None, steps.program
         if results:
             call = prepare(program, backend, [inputs[i] for i in data], results, sizes, poison=self._poison)
             program = call.program
-        if call is None or values or len(results) < len(traced.outputs):
+        if call is None or values or any(y.dtype not in FLOATS for y in traced.outputs):
             call = _around(call, data, traced)
         return _Prepared(call, backend.name, shapes, traced, steps, program)
 
@@ -222,14 +220,18 @@ def _as_input(value: Any, declared: Input) -> Any:
 
 
 def _around(native: Callable[..., Any] | None, data: Sequence[int], traced: Traced) -> Callable[..., Any]:
-    """A call for a model whose shape-like inputs or outputs don't go through the kernels."""
+    """A call for a model whose shape-like inputs or outputs bypass the kernels, or that gives booleans."""
 
     def call(*inputs: Any) -> Any:
         results = native(*(inputs[i] for i in data)) if native else ()
         computed = iter(results if isinstance(results, tuple) else (results,))
         kind = arrays.kind_of(inputs[data[0]] if data else None)
         outputs = tuple(
-            next(computed) if y.dtype in FLOATS else kind.from_numpy(np.array(y.value))
+            next(computed)
+            if y.dtype in FLOATS
+            else arrays.as_array(next(computed) != 0, "A boolean output")
+            if y.value is None
+            else kind.from_numpy(np.array(y.value))
             for y in traced.outputs
         )
         return outputs if len(outputs) > 1 else outputs[0]

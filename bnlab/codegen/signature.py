@@ -89,8 +89,13 @@ def signature_of(graph: ir.Graph) -> Signature:
         dtype = np.dtype(value.type.dtype.numpy())
         dims = dims_of(value)
         shape = None if dims is None else tuple(map(size_of, dims))
-        decides_dropout = any(
-            is_op(use.node, "Dropout") and use.idx == 1 and len(use.node.inputs) > 2 for use in value.uses()
-        )
-        inputs.append(Input(value.name or "", dtype, shape, dtype not in FLOATS or decides_dropout))
+        decides = any(_decides_code(use.node, use.idx) for use in value.uses())
+        inputs.append(Input(value.name or "", dtype, shape, dtype not in FLOATS or decides))
     return Signature(tuple(inputs), labels)
+
+
+def _decides_code(node: ir.Node, index: int) -> bool:
+    """Whether a float input is a setting and not data: Dropout's ratio, or Resize's roi or scales."""
+    if is_op(node, "Dropout"):
+        return index == 1 and len(node.inputs) > 2
+    return index > 0 and (is_op(node, "Resize") or is_op(node, "Upsample"))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from bnlab.codegen import constants
 from bnlab.codegen.apply import apply
 from bnlab.codegen.expr import Expr
+from bnlab.codegen.lowering.masks import as_numbers
 from bnlab.codegen.lowering.schedule import Schedule, schedule
 from bnlab.codegen.operators import OPERATORS
 from bnlab.codegen.operators.trace import Trace, Undecided
@@ -36,13 +37,16 @@ class Traced:
     views: tuple[Node, ...]
     sizes: tuple[Expr, ...]
 
+    @property
+    def results(self) -> list[Tensor]:
+        """The outputs that kernels write. They write booleans as the numbers 0 and 1."""
+        return [tensor for tensor in self.outputs if tensor.dtype in FLOATS or tensor.value is None]
+
     def schedule(self, target: Target, *, fuse: bool, library: bool, plain: bool = False) -> Schedule:
-        """A program from the inputs that aren't known to the outputs that are floating-point."""
+        """A program from the inputs that aren't known to the `results`."""
         inputs = [tensor for tensor in self.inputs if tensor.value is None]
-        outputs = [tensor for tensor in self.outputs if tensor.dtype in FLOATS]
-        return schedule(
-            self.work, inputs, outputs, self.sizes, target, fuse=fuse, library=library, plain=plain
-        )
+        work, outputs = as_numbers(self.work, self.results)
+        return schedule(work, inputs, outputs, self.sizes, target, fuse=fuse, library=library, plain=plain)
 
 
 class Graph:
@@ -152,7 +156,7 @@ class Graph:
 def require_kernels(work: Sequence[Work]) -> None:
     for item in work:
         for tensor in (*(operand.tensor for operand in item.operands), item.out):
-            if tensor.dtype not in FLOATS:
+            if tensor.dtype not in FLOATS and tensor.dtype != bool:
                 raise ValueError(
                     f"it would need a kernel for {tensor.dtype}, and kernels work on float32, float64, "
                     "float16 and bfloat16"

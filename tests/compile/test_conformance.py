@@ -1,5 +1,6 @@
 """What other projects wrote: ONNX's node tests, and the files of BNLAB_ONNX_FILES."""
 
+import re
 import warnings
 from functools import cache
 
@@ -14,6 +15,7 @@ import bnlab
 from bnlab import onnx_backend, peers
 from bnlab.codegen.operators import OPERATORS
 from bnlab.dtypes import FLOATS
+from bnlab.graph.opset_changes import NEWEST_OPSET
 from bnlab.runtime.cuda import nvrtc
 from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
@@ -31,9 +33,19 @@ def exclusion(case):
         return "strings, and types of 8 bits or fewer that NumPy lacks"
     if graph.node[0].op_type == "Dropout" and len(inputs) == 3 and inputs[2] and inputs[1]:
         return "random output"
-    if graph.node[0].op_type == "Pow" and types[0] not in FLOATS and types[1] in FLOATS:
+    given, made = types[: len(graph.input)], types[len(graph.input) :]
+    if graph.node[0].op_type != "Shape" and set(given) & set(FLOATS) and any(t.kind in "iu" for t in made):
         return "integers computed from floating-point data"
+    if case.name.endswith("3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"):
+        return "it counts ceil_mode's overhang in the divisor, unlike onnxruntime and PyTorch"
+    if re.fullmatch(r"test_resize_downsample_scales_\w+_align_corners", case.name) and not aligns(case):
+        return "older onnx releases align the corners of a fractional size, unlike the operator's text"
     return None
+
+
+def aligns(case):
+    (x, *_), (y,) = case.data_sets[0]
+    return np.isclose(y[0, 0, 0, -1], x[0, 0, 0, -1])
 
 
 def arrays_of(items):
@@ -53,52 +65,63 @@ def node_tests():
     return {name: found[name] for name in (*OPERATORS, "Constant")}
 
 
-def side_by_side(cases):
+def opset_of(case):
+    """The newest opset with the same definition of the operator, so that most cases can share a model."""
+    operator, own = case.model.graph.node[0].op_type, case.model.opset_import[0].version
+    newest = min(onnx.defs.onnx_opset_version(), NEWEST_OPSET)
+    versions = {onnx.defs.get_schema(operator, opset).since_version for opset in (own, newest)}
+    return newest if len(versions) == 1 else own
+
+
+def side_by_side(cases, opset):
     """The cases as one model, so that they cost one run of the C++ compiler between them."""
     graph = helper.make_graph([], "all", [], [])
     for case in cases:
         part = compose.add_prefix_graph(case.model.graph, f"{case.name}/")
         for field in ("node", "input", "output", "initializer"):
             getattr(graph, field).extend(getattr(part, field))
-    return helper.make_model(graph, opset_imports=cases[0].model.opset_import)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
 
 
-def check_node_tests(operators, **options):
-    """Returns the compiled models."""
-    by_opset, models = {}, []
-    for case in (case for operator in operators for case in node_tests()[operator]):
-        if not exclusion(case):
-            by_opset.setdefault(case.model.opset_import[0].version, []).append(case)
-    assert by_opset
-    for cases in by_opset.values():
-        prepared = onnx_backend.prepare(side_by_side(cases), poison=True, **options)
-        models.append(prepared.model)
-        outputs = list(prepared.run([a for case in cases for a in arrays_of(case.data_sets[0][0])]))
-        for case in cases:
-            expected = arrays_of(case.data_sets[0][1])
-            ours, outputs = outputs[: len(expected)], outputs[len(expected) :]
+@cache
+def run_node_tests(backend, plain):
+    """Each case's outputs by its name, and the compiled models. Plain kernels run under every check."""
+    by_opset, outputs, models = {}, {}, []
+    for case in (case for cases in node_tests().values() for case in cases if not exclusion(case)):
+        by_opset.setdefault(opset_of(case), []).append(case)
+    with pytest.MonkeyPatch.context() as patch:
+        if plain:
+            patch.setattr(emulated, "backend", lambda: emulated.Emulated(load=CheckedModule))
+        for opset, cases in by_opset.items():
+            prepared = onnx_backend.prepare(
+                side_by_side(cases, opset), backend=backend, plain=plain, poison=True
+            )
+            models.append(prepared.model)
+            results = iter(prepared.run([a for case in cases for a in arrays_of(case.data_sets[0][0])]))
+            outputs |= {case.name: [next(results) for _ in case.data_sets[0][1]] for case in cases}
+    return outputs, models
+
+
+def test_onnx_node_tests(backend, plain):
+    outputs, models = run_node_tests(backend, plain)
+    failures = []
+    for operator, cases in node_tests().items():
+        assert any(case.name in outputs for case in cases), operator
+        for case in (case for case in cases if case.name in outputs):
             try:
-                Runner.assert_similar_outputs(expected, ours, case.rtol, case.atol)
+                Runner.assert_similar_outputs(
+                    arrays_of(case.data_sets[0][1]), outputs[case.name], case.rtol, case.atol
+                )
             except AssertionError as error:
-                pytest.fail(f"{case.name}: {error}")
-    return models
-
-
-@pytest.mark.parametrize("operator", [*OPERATORS, "Constant"])
-def test_onnx_node_tests(backend, operator):
-    check_node_tests([operator], backend=backend)
-
-
-def test_onnx_node_tests_with_plain_kernels(backend, monkeypatch):
-    """The emulator checks every access, too."""
-    monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(load=CheckedModule))
-    models = check_node_tests(node_tests(), backend=backend, plain=True)
-    assert {each.strategy for model in models for step in model.plan for each in step.choices} == {"plain"}
+                failures.append(f"{case.name}: {error}")
+    assert not failures, "\n".join(failures)
+    strategies = {each.strategy for model in models for step in model.plan for each in step.choices}
+    assert (strategies == {"plain"}) == plain
 
 
 def test_nvrtc_compiles_the_plain_kernels_of_the_node_tests():
     pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
-    for model in check_node_tests(node_tests(), backend="cpu", plain=True):
+    for model in run_node_tests("cpu", True)[1]:
         assert "warning" not in nvrtc.build(model.source("cuda"), "sm_75").log
 
 

@@ -8,9 +8,9 @@ from bnlab.codegen.lowering.memory import Memory, roles_of
 from bnlab.codegen.operators.work import (
     Convolve,
     Map,
-    Mean,
     Normalize,
     Product,
+    Reduce,
     Slide,
     Softmax,
     Splice,
@@ -59,7 +59,7 @@ def _expression(work: Work, operands: list[str]) -> str:
     x = operands[0]
     match work:
         case Map() if work.formula != "{0}":
-            formula = _LITERAL.sub(_number, work.formula)
+            formula = _LITERAL.sub(_number, work.formula.replace("indicator<V>", ""))
             return re.sub(r"\w+", lambda word: _FUNCTIONS.get(word[0], word[0]), formula).format(*operands)
         case Product():
             # Constant weights count as (k, n), however they are stored.
@@ -78,8 +78,8 @@ def _expression(work: Work, operands: list[str]) -> str:
             return f"{work.node.op_type.lower()}({', '.join(operands)}, kernel={kernel}, stride={stride})"
         case Softmax():
             return f"{'log_' * work.log}softmax({x})"
-        case Mean():
-            return f"mean({x}, axes={list(work.axes)})"
+        case Reduce():
+            return f"{work.kind}({x}, axes={list(work.axes)})"
         case Splice(picks=None):
             return f"concat({', '.join(operands)})"
     return f"{work.node.op_type.lower()}({', '.join(operands)})"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bnlab.codegen.expr import Expr
-from bnlab.codegen.lowering import copies, dense, elementwise, normalization, products, reductions
+from bnlab.codegen.lowering import copies, dense, elementwise, normalization, products, reductions, resampling
 from bnlab.codegen.lowering.formula import formula_of
 from bnlab.codegen.lowering.fusion import Group, fits_batch_norm, group
 from bnlab.codegen.lowering.kernel import Context
@@ -15,6 +15,7 @@ from bnlab.codegen.operators.work import (
     Normalize,
     Operand,
     Product,
+    Resample,
     Slide,
     Splice,
     Tensor,
@@ -81,6 +82,8 @@ def _strategies(each: Group, context: Context) -> tuple[Strategy, ...]:
             return plain_strategies(each, context)
         case Normalize() | Train():
             return normalization.strategies(each, context)
+        case Resample():
+            return resampling.strategies(each, context)
         case Splice():
             return copies.strategies(each, context)
         case Product():

@@ -9,9 +9,12 @@ from bnlab.codegen.operators import (
     ahead,
     elementwise,
     layout,
+    logic,
     normalization,
     products,
     reductions,
+    resize,
+    slicing,
     windows,
 )
 from bnlab.codegen.operators.trace import OPERATORS
@@ -22,8 +25,11 @@ __all__ = [
     "ahead",
     "elementwise",
     "layout",
+    "logic",
     "normalization",
     "products",
     "reductions",
+    "resize",
+    "slicing",
     "windows",
 ]

@@ -6,6 +6,7 @@ Products are kept in one normal form, so that equal sizes compare equal and a Re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
+from math import gcd
 from operator import mul
 
 from bnlab.codegen.expr import Expr, Size
@@ -44,6 +45,16 @@ def quotient(a: Size, b: Size) -> Size:
     if bottom and top % bottom == 0 and not Counter(below) - Counter(above):
         return product([top // bottom, *(Counter(above) - Counter(below)).elements()])
     return a // b if b != 0 else 0
+
+
+def lowest_terms(a: Size, b: Size) -> tuple[Size, Size]:
+    """The fraction a / b, with common factors cancelled."""
+    (top, above), (bottom, below) = _split([a]), _split([b])
+    common, ours, theirs = gcd(top, bottom) or 1, Counter(above), Counter(below)
+    return (
+        product([top // common, *(ours - theirs).elements()]),
+        product([bottom // common, *(theirs - ours).elements()]),
+    )
 
 
 def dense_strides(shape: Sequence[Size]) -> Shape:

@@ -13,11 +13,12 @@ from bnlab.codegen.operators.window import convolve, max_pool, pool_counts, sum_
 from bnlab.codegen.operators.work import (
     Convolve,
     Map,
-    Mean,
     Normalize,
     Operand,
     Pool,
     Product,
+    Reduce,
+    Resample,
     Slide,
     Softmax,
     Splice,
@@ -101,6 +102,11 @@ def compute(work: Work, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) 
         return {work.out: np.broadcast_to(a @ b, numbers(work.out.shape, sizes))}
     if isinstance(work, Slide):
         return {work.out: _slide(work, sizes, *arrays)}
+    if isinstance(work, Resample):
+        y, fill = arrays[0], arrays[1] if len(arrays) > 1 else None
+        for axis, count in enumerate(numbers(work.out.shape, sizes)):
+            y = sampling.apply(y, axis, count, fill, sizes) if (sampling := work.samplings[axis]) else y
+        return {work.out: y}
     return _along_axes(work, *arrays)
 
 
@@ -123,8 +129,11 @@ def factor(work: Product, side: int, x: np.ndarray, sizes: Mapping[str, int]) ->
 
 
 def _along_axes(work: Work, x: np.ndarray, *parameters: np.ndarray) -> dict[Tensor, np.ndarray]:
-    if isinstance(work, Mean):
-        return {work.out: x.mean(work.axes)}
+    if isinstance(work, Reduce) and work.kind == "max":
+        lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else False if x.dtype == bool else -np.inf
+        return {work.out: x.max(work.axes, initial=lowest)}
+    if isinstance(work, Reduce):
+        return {work.out: x.mean(work.axes) if work.kind == "mean" else x.sum(work.axes)}
     if isinstance(work, Splice):
         return {work.out: np.concatenate([x, *parameters], 1) if work.picks is None else x[:, work.picks]}
     if isinstance(work, Softmax):

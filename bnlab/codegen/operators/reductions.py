@@ -1,10 +1,19 @@
-"""Softmax, LogSoftmax and ReduceMean."""
+"""Softmax, LogSoftmax, and the mean, sum or largest value over some axes."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from bnlab.codegen.operators.dims import product
 from bnlab.codegen.operators.trace import Trace, axes_of, axis_of, operator
-from bnlab.codegen.operators.work import Mean, Operand, Softmax, Tensor
+from bnlab.codegen.operators.work import Operand, Reduce, Softmax, Tensor
+
+_KINDS: dict[str, Literal["mean", "sum", "max"]] = {
+    "ReduceMean": "mean",
+    "ReduceSum": "sum",
+    "ReduceMax": "max",
+    "GlobalAveragePool": "mean",
+    "GlobalMaxPool": "max",
+}
 
 
 @operator("Softmax", "LogSoftmax")
@@ -17,8 +26,8 @@ def softmax(t: Trace, x: Tensor, *, axis: int | None = None) -> Tensor:
     return t.add(Softmax(t.node, operands, Tensor(shape, x.dtype), t.node.op_type != "Softmax")).view(x.shape)
 
 
-@operator("ReduceMean")
-def reduce_mean(
+@operator("ReduceMean", "ReduceSum", "ReduceMax")
+def reduce(
     t: Trace,
     x: Tensor,
     axes: Tensor | Sequence[int] | None = None,
@@ -30,9 +39,12 @@ def reduce_mean(
     if not over:
         return x
     shape = tuple(1 if i in over else size for i, size in enumerate(x.shape) if keepdims or i not in over)
-    return t.add(Mean(t.node, (Operand.over(x, x.shape),), Tensor(shape, x.dtype), tuple(over)))
+    if x.dtype == bool and x.value is None:  # a kernel would give minus infinity for false
+        t.require(product(x.shape[i] for i in over) > 0, "it reduces computed booleans over an empty axis")
+    operands, kind = (Operand.over(x, x.shape),), _KINDS[t.node.op_type]
+    return t.add(Reduce(t.node, operands, Tensor(shape, x.dtype), tuple(over), kind))
 
 
-@operator("GlobalAveragePool")
-def global_average_pool(t: Trace, x: Tensor) -> Tensor:
-    return reduce_mean(t, x, range(2, x.rank), noop_with_empty_axes=1)
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(t: Trace, x: Tensor) -> Tensor:
+    return reduce(t, x, range(2, x.rank), noop_with_empty_axes=1)

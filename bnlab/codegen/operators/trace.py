@@ -133,11 +133,15 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def axes_of(axes: Tensor | Sequence[int] | None, rank: int) -> list[int]:
+    return sorted(axes_in_order(axes, rank))
+
+
+def axes_in_order(axes: Tensor | Sequence[int] | None, rank: int) -> list[int]:
     """Axes from an input or, in older opsets, an attribute."""
     given = numbers_of(axes, "axes").ravel().tolist() if isinstance(axes, Tensor) else axes or ()
-    if len(result := {axis_of(axis, rank) for axis in given}) < len(given):
+    if len(result := dict.fromkeys(axis_of(axis, rank) for axis in given)) < len(given):
         raise ValueError(f"the axes {list(given)} name one axis twice")
-    return sorted(result)
+    return list(result)
 
 
 def room_for(shape: Shape, dtype: DType) -> tuple[int, ...]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
 from bnlab.codegen.activations import Activation
 from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.dims import Shape, dense_strides, product
+from bnlab.codegen.operators.sampling import Sampling
 from bnlab.codegen.operators.window import Window
 from bnlab.dtypes import DType
 
@@ -187,8 +189,30 @@ class Softmax(Work):
 
 
 @dataclass(frozen=True, eq=False)
-class Mean(Work):
+class Reduce(Work):
+    """Over `axes`. The results are in the order of the other axes. In a "max", NaN wins."""
+
     axes: tuple[int, ...]
+    kind: Literal["mean", "sum", "max"]
+
+    def permuted(self, order: Sequence[int], operands: tuple[Operand, ...], out: Tensor) -> Reduce:
+        """The same work on tensors whose axis i is the old axis order[i]."""
+        return replace(self, operands=operands, out=out, axes=tuple(sorted(map(order.index, self.axes))))
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(Work):
+    """Each axis is sampled on its own, or left as it is. A second operand holds the fill value."""
+
+    samplings: tuple[Sampling | None, ...]
+
+    @property
+    def moves(self) -> bool:
+        return not any(each and each.filter for each in self.samplings)
+
+    def permuted(self, order: Sequence[int], operands: tuple[Operand, ...], out: Tensor) -> Resample:
+        """The same work on tensors whose axis i is the old axis order[i]."""
+        return replace(self, operands=operands, out=out, samplings=tuple(self.samplings[i] for i in order))
 
 
 @dataclass(frozen=True, eq=False)

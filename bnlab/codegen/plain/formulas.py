@@ -15,6 +15,7 @@ from bnlab.dtypes import C_NAMES, FLOAT32, compute_type
 _ROLES = {
     "Clip": ("x", "low", "high"),
     "Gemm": ("product", "bias"),
+    "Where": ("condition", "a", "b"),
     "Conv": ("sum", "bias"),
     "ConvTranspose": ("sum", "bias"),
 }

@@ -11,10 +11,11 @@ from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.operators.work import (
     Map,
-    Mean,
     Normalize,
     Operand,
     Product,
+    Reduce,
+    Resample,
     Softmax,
     Splice,
     Tensor,
@@ -118,13 +119,35 @@ def _softmax(work: Softmax, group: Group, context: Context) -> Iterator[Launch]:
 
 
 @launches.register
-def _mean(work: Mean, group: Group, context: Context) -> Iterator[Launch]:
+def _reduce(work: Reduce, group: Group, context: Context) -> Iterator[Launch]:
     x = work.operands[0].tensor
     axes = tensor_axes(x.shape)
     over = [axes[position] for position in work.axes]
     yield launch(
-        context, "mean", [axis for axis in axes if axis not in over], {"x": x}, {"y": work.out},
-        axes=axes, x=axes, over=over,
+        context, "reduce", [axis for axis in axes if axis not in over], {"x": x}, {"y": work.out},
+        axes=axes, x=axes, over=over, label=work.kind, kind=work.kind,
+    )  # fmt: skip
+
+
+@launches.register
+def _resample(work: Resample, group: Group, context: Context) -> Iterator[Launch]:
+    reads = dict(zip(("x", "fill"), (operand.tensor for operand in work.operands), strict=False))
+    y = tensor_axes(work.out.shape)
+    x, changed, numbers = list(y), [], dict[str, Size | float]()
+    for position, sampling in enumerate(work.samplings):
+        if sampling:
+            index = y[position].index
+            x[position] = Axis(f"in_{index}", reads["x"].shape[position])
+            changed.append({"index": index, "source": x[position], "sampling": sampling})
+            names = (f"{name}_{index}" for name in ("start", "step", "divisor", "rounding"))
+            numbers.update(zip(names, sampling.sizes, strict=True))
+            if weights := sampling.filter:
+                numbers |= {f"radius_{index}": weights.radius, f"scale_{index}": weights.scale}
+                numbers["a"] = float(weights.cubic or 0)
+    yield launch(
+        context, "resample", y, reads, {"y": work.out}, numbers,
+        axes=[*y, *x], label=_label(work), operator=work.node.op_type, x=x, y=y, changed=changed,
+        fills="fill" in reads,
     )  # fmt: skip
 
 

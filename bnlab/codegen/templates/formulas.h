@@ -8,6 +8,7 @@ template <class V, class Real> FORMULA V hard_sigmoid(V v, Real alpha, Real beta
 template <class V, class Real> FORMULA V hard_swish(V v, Real alpha, Real beta) { return v * hard_sigmoid(v, alpha, beta); }
 template <class V, class Real> FORMULA V elu(V v, Real alpha) { return v < V{} ? alpha * exp_minus_one(v) : v; }
 template <class V, class Real> FORMULA V selu(V v, Real alpha, Real gamma) { return gamma * elu(v, alpha); }
+template <class V, class Test> FORMULA V indicator(Test test) { return test ? 1 - V{} : V{}; }
 template <class V> FORMULA V sign_of(V v) { return v < V{} ? -1 - V{} : v > V{} ? 1 - V{} : v; }
 template <class V> FORMULA V sigmoid(V v) {
   const V small = exponential(v < V{} ? v : -v);  // exp(-|v|) can't overflow
