@@ -22,6 +22,7 @@ _UNNAMED = "a static variable"
 _VERBS = ("reads", "writes", "atomically updates", "atomically updates")
 _SIMPLE = {
     "assert": "Assertion failed in {kernel}: {who} found `{text}` false.",
+    "misuse": "Bad call in {kernel}: {who} {text}.",
     "trap": "Trap in {kernel}: {who} called __trap().",
     "crash": "Crash in {kernel}: {who} stopped with the signal '{text}'.",
     "division": "Crash in {kernel}: {who} divides an integer by zero. A GPU would go on with a wrong value.",

@@ -76,7 +76,7 @@ def _barrier_loops(code: str, flat: str, loops: list[tuple[int, range]]) -> Iter
     bodies = [(m[1], code[m.end() : closing(flat, m.end(), "{}")]) for m in _BODY.finditer(flat)]
     bodies += re.findall(r"#\s*define\s+(\w+)((?:\\\n|.)*)", code)
     names = {"if", "for", "while", "switch", "constexpr"}  # these look like functions
-    barrier = re.compile(r"\b__syncthreads")
+    barrier = re.compile(r"\b__syncthreads|\b(?:sync|barrier_wait|Sum|Reduce)\s*\(")
     while more := {name for name, body in bodies if name not in names and barrier.search(body)}:
         names |= more
         barrier = re.compile(rf"{barrier.pattern}|\b(?:{'|'.join(more)})\b")

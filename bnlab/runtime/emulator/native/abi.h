@@ -24,6 +24,7 @@ EMU_EXPORT extern char dynamic_shared[];  // starts with a MARGIN
 
 EMU_EXPORT int barrier(int line, int site, bool vote);  // returns how many threads voted true
 EMU_EXPORT u64 collective(Collective what, unsigned mask, u64 value, int source, int line);
+EMU_EXPORT unsigned active_mask(int line);
 // Threads take turns, so these two make one atomic update.
 EMU_EXPORT u64 atomic_load(void* address, size_t bytes, Access how, bool whole_device);
 EMU_EXPORT void atomic_store(void* address, size_t bytes, u64 value);

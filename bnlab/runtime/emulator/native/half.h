@@ -1,4 +1,5 @@
 // cuda_fp16.h and cuda_bf16.h, in integer arithmetic: older compilers have no 16-bit float.
+#pragma once
 namespace emu {
 // The nearest number (ties to even) with `M` bits of mantissa and 15 - M of exponent.
 template <int M> __attribute__((no_instrument_function)) unsigned short narrow(double value) {
@@ -61,10 +62,10 @@ template <int M> __attribute__((no_instrument_function)) unsigned short narrow(d
   EMU_INLINE H __##from##2##name##_rd(T x) { return emu::bits<H>(emu::narrow<M>(x, x < 0)); }             \
   EMU_INLINE H __##from##2##name##_ru(T x) { return emu::bits<H>(emu::narrow<M>(x, x > 0)); }
 #define EMU_TO(H, name, to, T)                                                                            \
-  EMU_INLINE T __##name##2##to##_rz(H x) { return clamped<T>(float(x)); }                                 \
-  EMU_INLINE T __##name##2##to##_rn(H x) { return clamped<T>(rintf(x)); }                                 \
-  EMU_INLINE T __##name##2##to##_rd(H x) { return clamped<T>(floorf(x)); }                                \
-  EMU_INLINE T __##name##2##to##_ru(H x) { return clamped<T>(ceilf(x)); }
+  EMU_INLINE T __##name##2##to##_rz(H x) { return emu_clamped<T>(float(x)); }                                 \
+  EMU_INLINE T __##name##2##to##_rn(H x) { return emu_clamped<T>(rintf(x)); }                                 \
+  EMU_INLINE T __##name##2##to##_rd(H x) { return emu_clamped<T>(floorf(x)); }                                \
+  EMU_INLINE T __##name##2##to##_ru(H x) { return emu_clamped<T>(ceilf(x)); }
 #define EMU_CONVERSIONS(H, name, M, other, T) EMU_FROM(H, name, M, other, T) EMU_TO(H, name, other, T)
 #define EMU_HALF_MATH(H, H2, name, function)               \
   EMU_INLINE H h##name(H x) { return function(float(x)); }     \

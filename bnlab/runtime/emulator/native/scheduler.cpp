@@ -55,6 +55,7 @@ struct Thread {
   int source;
   Collective what;
   int idle_atomics, volatile_reads;
+  int asking;  // the line of the __activemask() that it is in
   bool overtaken;
 };
 struct Warp { unsigned alive, waiting; };
@@ -281,6 +282,20 @@ static void step_aside() {
   yield(&threads[me].stack);
 }
 
+// The lanes that reach this line while the thread lets all others go first: a warp that is as converged as it can be.
+unsigned active_mask(int line) {
+  Thread &t = threads[me], *lanes = threads + (me & -32);
+  t.asking = t.line = line;
+  step_aside();
+  if (t.asking) {
+    unsigned mask = 0;
+    for (int l = 0; l < 32; l++) mask |= unsigned(lanes[l].asking == line) << l;
+    for (int l = 0; l < 32; l++)
+      if (mask >> l & 1) lanes[l].value = mask, lanes[l].asking = 0;
+  }
+  return t.value;
+}
+
 // Counts one more poll of what may be a spin-wait.
 static inline void spin(int& polls) {
   polls = (polls + 1) % STALL;
@@ -323,6 +338,7 @@ extern "C" EMU_EXPORT bool emu_launch(void (*kernel)(void**), void** values, con
   position.gridDim = {shape[0], shape[1], shape[2]}, position.blockDim = {shape[3], shape[4], shape[5]};
   block_count = 1ll * shape[0] * shape[1] * shape[2], count = shape[3] * shape[4] * shape[5];
   for (int t = 0; t < count; t++) threads[t].index = {t % shape[3], t / shape[3] % shape[4], t / (shape[3] * shape[4])};
+  for (int t = 0; t < ((count + 31) & -32); t++) threads[t].asking = 0;
   gate = {}, ready_count = idle_count = fibers = spinning.first = spinning.end = 0;
   begin_block(in_turn(0, block_count));
   emu_switch(&host, new_fiber());
