@@ -36,6 +36,7 @@ lab: install  ## open JupyterLab on the notebooks
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
 test: install  ## run the tests and the notebooks
+	$(BIN)/python -m compileall -q bnlab  # once, and not in each of the tests' child processes
 	$(PYTEST) --nbmake tests notebooks $(ARGS)
 
 test-slow: install  ## run the tests that `test` skips as slow: whole CNNs, installs, long compiles
