@@ -96,7 +96,14 @@ def copy_functions(library: Path) -> list[int]:
 
 
 def _text(source: str, entries: Sequence[str], prelude: str) -> str:
-    headers = ["abi.h", "signature.h", "cuda.h", "math.h", "intrinsics.h", *(["half.h"] if includes(source) else [])]
+    headers = [
+        "abi.h",
+        "signature.h",
+        "cuda.h",
+        "math.h",
+        "intrinsics.h",
+        *(["half.h"] if includes(source) else []),
+    ]
     text = f'{native(*headers)}{prelude}\n#line 1 "{FILE}"\n{translate(source)}\n\n#line 1 "entry"\n'
     return text + "".join(f"EMU_ENTRY({i}, {name})\n" for i, name in enumerate(entries))
 
