@@ -90,7 +90,7 @@ def is_small(work: Work) -> bool:
     return is_static(sizes) and all(size <= MAX_CHAIN_WIDTH for size in sizes)
 
 
-def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool) -> list[Group]:
+def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool, windows: bool) -> list[Group]:
     """The work that `outputs` need, in an order that can run. Unfused, a group is one node."""
     readers = Counter(tensor.memory for tensor in outputs)
     needed, consumed = [], set[Tensor]()
@@ -109,7 +109,7 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool) -> list[G
             maker = makers.get(operand.tensor)
             if maker and item not in claimed and (fuse or item.node is maker.head.node):
                 stages = _stages_after(maker.out, needed[position : position + MAX_STAGES], readers)
-                if stages and not claimed.keys() & stages and _accepts(maker, stages, consumed):
+                if stages and not claimed.keys() & stages and _accepts(maker, stages, consumed, windows):
                     claimed.update(dict.fromkeys(stages, maker))
         if maker := claimed.get(item):
             assert isinstance(item, Map | Normalize)
@@ -119,6 +119,7 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool) -> list[G
         makers[item.out] = maker or Group(item)
     if fuse:
         _chain_layers(makers, readers)
+    if fuse and windows:
         _add_prologues(makers, readers)
     return list(makers.values())
 
@@ -144,22 +145,19 @@ def _stages_after(value: Tensor, following: Sequence[Work], readers: Counter[Ten
     return []
 
 
-def _accepts(maker: Group, stages: list[Work], consumed: set[Tensor]) -> bool:
+def _accepts(maker: Group, stages: list[Work], consumed: set[Tensor], windows: bool) -> bool:
     head = maker.head
     if len(maker.stages) + len(stages) > MAX_STAGES or head.out.dtype != head.operands[0].tensor.dtype:
         return False
     if isinstance(stages[0], Normalize):
-        return isinstance(head, Product | Slide) and (WINDOWS or not isinstance(head, Slide))
+        return isinstance(head, Product | Slide) and (windows or not isinstance(head, Slide))
     if isinstance(head, Train):
         # The statistics' readers may come before the group's new place.
         fits = fits_batch_norm([*(stage.work for stage in maker.stages), *stages])
         return fits and not consumed.intersection(head.outputs[1:])
     return isinstance(head, Map | Normalize | Product) or (
-        isinstance(head, Slide) and (WINDOWS or stages[0].node is head.node)
+        isinstance(head, Slide) and (windows or stages[0].node is head.node)
     )
-
-
-WINDOWS = False
 
 
 def fits_batch_norm(stages: Sequence[Work]) -> bool:
@@ -177,7 +175,7 @@ def _add_prologues(makers: dict[Tensor, Group], readers: Counter[Tensor]) -> Non
     """Elementwise work whose one reader is a window, as BN and ReLU are in DenseNet, needs no pass."""
     for layer in list(makers.values()):
         x = layer.head.operands[0].tensor
-        if WINDOWS and isinstance(layer.head, Slide) and readers[x] == 1 and (source := makers.get(x)):
+        if isinstance(layer.head, Slide) and readers[x] == 1 and (source := makers.get(x)):
             same_type = all(each.tensor.dtype == x.dtype for each in source.head.operands[:1])
             if isinstance(source.head, Map | Normalize) and same_type:
                 layer.prologue = makers.pop(x)

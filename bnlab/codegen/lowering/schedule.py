@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bnlab.codegen.expr import Expr
-from bnlab.codegen.lowering import copies, dense, elementwise, normalization, products, reductions, resampling
+from bnlab.codegen.lowering import (
+    copies,
+    cuda_windows,
+    dense,
+    elementwise,
+    normalization,
+    products,
+    reductions,
+    resampling,
+)
 from bnlab.codegen.lowering.formula import formula_of
 from bnlab.codegen.lowering.fusion import Group, fits_batch_norm, group
 from bnlab.codegen.lowering.kernel import Context
@@ -54,7 +63,7 @@ def schedule(
 ) -> Schedule:
     """`library` allows BLAS and cuBLAS for large matrix products. `plain` rules out that and fusion."""
     work, outputs = _with_own_memory(work, outputs)
-    groups = group(work, outputs, fuse and not plain)
+    groups = group(work, outputs, fuse and not plain, windows=target == "cuda")
     context = Context(target, Memory(inputs, outputs, padding=8 if target == "cpp" else 0), library)
     last_use = {tensor: each for each in groups for tensor in (*each.writes, *each.reads)}
     steps = []
@@ -78,6 +87,8 @@ def _strategies(each: Group, context: Context) -> tuple[Strategy, ...]:
             return elementwise.strategies(each, context)
         case Normalize() if not fits_batch_norm([stage.work for stage in each.stages]):
             return elementwise.strategies(each, context)
+        case Slide() if context.target == "cuda":
+            return cuda_windows.strategies(each, context)
         case Slide():
             return plain_strategies(each, context)
         case Normalize() | Train():
