@@ -102,13 +102,14 @@ def collapse(source: Source, shape: Sequence[int] = ()) -> Affine:
     if np.ndim(shape) != 1:
         raise InputError(f"shape is {shape!r}. Give the input's sizes, such as (1, 3).")
     network = Network(source)
+    shapes = [network.input_shape(value, shape) for value in network.graph.inputs]
+    network.trace(shapes)
     if network.nonlinear:
         raise ModelError(
-            f"The network is not affine: it has {title(network.nonlinear[0])}. Use bnlab.bounds, or cut the "
+            f"The network is not affine: it has {network.nonlinear[0]}. Use bnlab.bounds, or cut the "
             "model before that node."
         )
-    ones = [np.ones(network.input_shape(value, shape)) for value in network.graph.inputs]
-    boxes = [Zonotope.box(Interval(-one, one)) for one in ones]
+    boxes = [Zonotope.box(Interval(-one, one)) for one in map(np.ones, shapes)]
     offset = np.concatenate([output.centre.ravel() for output in network.run(boxes)])
     size = offset.size, sum(box.slack.size for box in boxes)
     if math.prod(size) > MAX_MATRIX:

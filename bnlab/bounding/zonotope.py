@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.bounding.activations import Curve
+from bnlab.bounding.curves import Curve
 from bnlab.bounding.interval import EPS, TINY, Interval, Linear, grain, sum_error
 from bnlab.dtypes import Array
 
@@ -34,6 +34,14 @@ class Zonotope:
         """From an interval, or from one tensor."""
         centre, radius = (x := Interval.of(x)).ball()
         return Zonotope(centre[None], radius, x)
+
+    @staticmethod
+    def where(condition: Array, a: Zonotope, b: Zonotope) -> Zonotope:
+        count, rank = max(len(a.rows), len(b.rows)), max(condition.ndim, len(a.shape), len(b.shape))
+        rows = np.where(condition, a.stacked(count, rank), b.stacked(count, rank))
+        return Zonotope(
+            rows, np.where(condition, a.slack, b.slack), Interval.where(condition, a.limits, b.limits)
+        )
 
     @property
     def centre(self) -> Array:
@@ -76,6 +84,9 @@ class Zonotope:
         """Rearrange the elements, with a function that keeps a leading axis."""
         slack, low, high = move(np.stack([self.slack, self.limits.low, self.limits.high]))
         return Zonotope(move(self.rows), np.asarray(slack), Interval(low, high))
+
+    def reshape(self, shape: tuple[int, ...]) -> Zonotope:
+        return self if shape == self.shape else self.moved(lambda rows: rows.reshape(len(rows), *shape))
 
     def map(self, linear: Linear, weight: Array, count: int) -> Zonotope:
         """Apply a map whose every output is a sum of up to `count` products of an element and a weight."""
@@ -143,11 +154,29 @@ class Zonotope:
         return Zonotope(rows.reshape(len(rows), *self.shape), slack.reshape(self.shape), self.limits)
 
 
-Operand = Zonotope | Array
+ZonotopeOrArray = Zonotope | Array  # an array is a constant
 
 
-def lift(x: Operand) -> Zonotope:
+def lift(x: ZonotopeOrArray) -> Zonotope:
     return x if isinstance(x, Zonotope) else Zonotope.box(x)
+
+
+def fixed(x: ZonotopeOrArray) -> Array:
+    if isinstance(x, Zonotope):
+        raise ValueError("a parameter depends on the input")
+    return x.astype(np.float64)
+
+
+def moved(x: ZonotopeOrArray, move: Callable[[Array], Array]) -> ZonotopeOrArray:
+    return x.moved(move) if isinstance(x, Zonotope) else move(x)
+
+
+def bilinear(times: Callable[[Any, Any], Zonotope], a: ZonotopeOrArray, b: ZonotopeOrArray) -> Zonotope:
+    """Extend a product that needs one constant side: ab = aq + p(b - q) + (a - p)(b - q)."""
+    if not (isinstance(a, Zonotope) and isinstance(b, Zonotope)):
+        return times(a, b)
+    (p, reach_a), (q, reach_b) = a.limits.ball(), b.limits.ball()
+    return times(a, q) + times(p, b + lift(-q)) + times(Zonotope.box(Interval(-reach_a, reach_a)), reach_b)
 
 
 def _above(total: Array, count: int, may_underflow: bool | np.bool_) -> Array:

@@ -31,6 +31,11 @@ def data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
     return node.inputs[: {"Shape": 0, "CastLike": 1}.get(node.op_type)]
 
 
+def stored_tensors(graph: ir.Graph) -> dict[ir.Value, Tensor]:
+    stored = ((value, value.const_value) for value in graph.initializers.values())
+    return {value: known(tensor.numpy()) for value, tensor in stored if tensor is not None}
+
+
 def apply(t: Trace, node: ir.Node, inputs: Sequence[Tensor | None]) -> dict[ir.Value, Tensor]:
     """The node's outputs. Its work goes on the trace, or is done now if it reads only what is known.
 
@@ -84,9 +89,9 @@ def _can_run_ahead(work: Sequence[Work]) -> bool:
     """Raises Undecided if only the sizes of a call stand in the way, and no kernel could do it instead."""
     made = {tensor for item in work for tensor in item.outputs}
     read = [each.tensor for item in work for each in item.operands if each.tensor.memory not in made]
-    symbolic = any(tensor.value is not None and tensor.value.dtype == object for tensor in read)
     if any(tensor.value is None for tensor in read):
         return False
+    symbolic = any(np.asarray(tensor.value).dtype != tensor.dtype for tensor in read)
     if symbolic and not all(item.moves for item in work):
         raise Undecided(f"{work[0].node} works on a dynamic size")
     if all(is_static(tensor.shape) for tensor in made):

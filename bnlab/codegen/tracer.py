@@ -7,19 +7,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bnlab.codegen import constants
-from bnlab.codegen.apply import apply
+from bnlab.codegen.apply import apply, is_defined, stored_tensors
 from bnlab.codegen.expr import Expr
 from bnlab.codegen.lowering.masks import as_numbers
 from bnlab.codegen.lowering.schedule import Schedule, schedule
 from bnlab.codegen.operators import OPERATORS
 from bnlab.codegen.operators.trace import Trace, Undecided
-from bnlab.codegen.operators.work import Node, Tensor, Work, known
+from bnlab.codegen.operators.work import Node, Tensor, Work
 from bnlab.codegen.program import Target
 from bnlab.codegen.signature import Signature, signature_of
 from bnlab.dtypes import FLOATS
 from bnlab.errors import ModelError
-from bnlab.graph.load import Source, inline_functions, load, opset_of
+from bnlab.graph.load import Source, inline_functions, load, opset_of, unpack_tensors
 from bnlab.graph.nodes import name_of, title
 
 FIRST_OPSET = 6
@@ -64,6 +63,7 @@ class Graph:
         self.signature: Signature = signature_of(model.graph)
         self.output_names = tuple(value.name or "" for value in model.graph.outputs)
         self._require_support()
+        unpack_tensors(model.graph)
 
     def to_proto(self) -> Source:
         """The model as it was loaded, with its weights inside."""
@@ -89,22 +89,13 @@ class Graph:
         """Trace for these inputs, or for all that the model declares, which may raise Undecided."""
         sizes = tuple(self.signature.labels) if inputs is None else ()
         inputs = self._declared() if inputs is None else inputs
-        tensors: dict[ir.Value, Tensor] = dict(zip(self._graph.inputs, inputs, strict=True))
-        for value in self._graph.initializers.values():
-            assert value.const_value is not None
-            tensors[value] = known(value.const_value.numpy())
+        tensors = stored_tensors(self._graph) | dict(zip(self._graph.inputs, inputs, strict=True))
         t = Trace(self._opset)
         ahead, views = [], []
         for node in self._graph:
             recorded = len(t.work)
             try:
-                given = [None if value is None else tensors[value] for value in node.inputs]
-                if (folded := _fold(node, given)) is not None:
-                    t.node, tensors[node.outputs[0]] = Node(node.op_type, name_of(node)), folded
-                elif node.op_type not in OPERATORS:
-                    raise Undecided(f"{title(node)} works on a dynamic size")
-                else:
-                    tensors |= apply(t, node, given)
+                tensors |= apply(t, node, [None if v is None else tensors[v] for v in node.inputs])
                 require_kernels(t.work[recorded:])
             except ValueError as error:
                 raise ModelError(
@@ -132,24 +123,17 @@ class Graph:
         return tensors
 
     def _require_support(self) -> None:
-        declared = zip(self._graph.inputs, self.signature.inputs, strict=True)
-        ahead = {*self._graph.initializers.values(), *(value for value, given in declared if given.by_value)}
         missing: dict[str, list[str]] = {}
         for node in self._graph:
-            reads = {"Shape": (), "CastLike": node.inputs[:1]}.get(node.op_type, node.inputs)
-            foldable = not node.domain and node.op_type in constants.OPERATORS
-            if foldable and all(value is None or value in ahead for value in reads):
-                ahead.update(node.outputs)
-            elif node.domain or node.op_type not in OPERATORS:
-                kind = f"{node.domain}.{node.op_type}".lstrip(".") + (" on run-time data" * foldable)
+            if not is_defined(node):
+                kind = f"{node.domain}.{node.op_type}".lstrip(".")
                 missing.setdefault(kind, []).append(repr(name_of(node)))
         if missing:
             lines = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in missing.items())
             raise ModelError(
                 f"The model has operators that bnlab can't compile, in these nodes:{lines}\n"
-                f"It compiles {', '.join(sorted(OPERATORS))}, and evaluates constants and shape arithmetic "
-                "ahead. Cut out the part that you need with onnx.utils.extract_model, or use bnlab.audit "
-                "and bnlab.fold, which take any operator."
+                f"It compiles {', '.join(sorted(OPERATORS))}. Cut out the part that you need with "
+                "onnx.utils.extract_model, or use bnlab.audit and bnlab.fold, which take any operator."
             )
 
 
@@ -161,15 +145,3 @@ def require_kernels(work: Sequence[Work]) -> None:
                     f"it would need a kernel for {tensor.dtype}, and kernels work on float32, float64, "
                     "float16 and bfloat16"
                 )
-
-
-def _fold(node: ir.Node, inputs: list[Tensor | None]) -> Tensor | None:
-    """The node's output, if NumPy can work it out from what is known."""
-    given = [tensor for tensor in inputs if tensor is not None]
-    if node.op_type not in constants.OPERATORS or any(tensor.value is None for tensor in given):
-        return None
-    moved = len(given) if node.op_type == "Concat" else int(node.op_type in constants.MOVES)
-    if any(tensor.value is not None and tensor.value.dtype == object for tensor in given[moved:]):
-        return None
-    result = constants.evaluate(node, [tensor.value if tensor else None for tensor in inputs])
-    return known(result, given[0].dtype if moved else None)

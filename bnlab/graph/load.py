@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import files, validate
+from bnlab.graph.nodes import every_node
 from bnlab.graph.opset_changes import check_definitions
 
 Source = str | os.PathLike[str] | onnx.ModelProto
@@ -18,7 +19,8 @@ MENTIONS = "mentions"  # in a model's `meta`: the names that its other parts rel
 def load(source: Source) -> ir.Model:
     """Read and check a model. The result shares nothing with `source` and needs no side file.
 
-    An initializer that is also listed as an input is a constant, and leaves the list of inputs.
+    An initializer that is also listed as an input is a constant, and leaves the list of inputs. A standard
+    node's `version` is the opset that it is read in.
     """
     proto, is_sorted = _checked(source)
     mentions = _mentions(proto)
@@ -30,6 +32,8 @@ def load(source: Source) -> ir.Model:
     if not is_sorted:
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             graph.sort()
+    for node, _, opset in every_node(model):
+        node.version = None if node.domain else opset
     model.meta[MENTIONS] = mentions
     return model
 
@@ -107,6 +111,22 @@ def inline_functions(model: ir.Model) -> None:
             raise ModelError(
                 f"Can't inline the model's functions: {error}. Export it without them."
             ) from error
+
+
+def unpack_tensors(graph: ir.Graph) -> None:
+    """Keep stored tensors as arrays. In the proto, each read copies one, and each keeps all alive."""
+
+    def unpacked(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        is_text = tensor.dtype == ir.DataType.STRING
+        return tensor if is_text else ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        value.const_value = unpacked(value.const_value)
+    for node in graph:
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, unpacked(attribute.value))
 
 
 def files_of(path: Path) -> set[Path]:

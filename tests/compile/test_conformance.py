@@ -62,7 +62,7 @@ def node_tests():
     for case in cases:
         if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
             found.setdefault(case.model.graph.node[0].op_type, []).append(case)
-    return {name: found[name] for name in (*OPERATORS, "Constant")}
+    return {name: found[name] for name in OPERATORS}
 
 
 def opset_of(case):

@@ -73,10 +73,8 @@ def test_one_error_lists_every_unsupported_operator():
     x = g.input([1, 1, 4])
     y = g("Sin", g("CumSum", g("Sin", x), np.array(0)))
     with pytest.raises(BnlabError) as error:
-        bnlab.compile(g.model(g("Mod", y, y, fmod=1), g("Mod", g.random(2), g.random(2), fmod=1)))
-    assert "\n  Sin: 'sin0', 'sin2'\n  CumSum: 'cumsum1'\n  Mod on run-time data: 'mod3'\n" in str(
-        error.value
-    )
+        bnlab.compile(g.model(g("Relu", y)))
+    assert "\n  Sin: 'sin0', 'sin2'\n  CumSum: 'cumsum1'\nIt compiles Abs, " in str(error.value)
 
 
 @pytest.mark.parametrize(

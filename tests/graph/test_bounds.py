@@ -41,6 +41,10 @@ AFFINE = {
         "MatMul", n.normal(6, 2)
     ),
     "split": lambda n: n.add("Split", axis=1, extra=["rest"]).add("Mean", "rest"),
+    "nearest": lambda n: n.add("Resize", "", np.float32([1, 1, 2, 0.6])).add("MatMul", n.normal(3, 2)),
+    "bilinear": lambda n: n.add("Resize", "", np.float32([1, 1, 0.5, 2]), mode="linear"),
+    "bicubic": lambda n: n.add("Resize", "", np.float32([1, 1, 2, 2]), mode="cubic"),
+    "masked": lambda n: n.add("Neg").add("Where", n.last, "x", x=n.constant(n.normal(6, 5) > 0)),
     "repeat": lambda n: n.add("Tile", np.array([1, 1, 2, 1])).add("Expand", np.array([2, 1, 1, 1])),
     "pool": lambda n: n.add(
         "AveragePool", kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0], ceil_mode=1

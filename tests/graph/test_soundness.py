@@ -93,6 +93,16 @@ class Twin(Net):
         x, y = self.last, self.y
         return self.curve("Tanh", mp.tanh).then(self.y * y, "Mul", x)
 
+    def choice(self):
+        name, (other, z) = self.last, self.skip
+        self.add("Greater", other).add("Not").add("Xor", np.array([True, False]))
+        return self.then(np.where((self.y > z) == [True, False], self.y, z), "Where", name, other)
+
+    def resize(self, mode, weights):
+        """To 3 columns, of which the first 2 are kept. The second lies halfway between the old ones."""
+        self.add("Resize", "", "", np.array([1, 2, 3]), mode=mode)
+        return self.then(self.y @ np.array(weights, object), "Slice", *np.array([[0], [2], [2]]))
+
     def quotient(self):
         name, y = self.skip
         return self.positive().then(y / self.y, "Div", self.last, x=name)
@@ -115,6 +125,7 @@ LAYERS = {
     "Elu": lambda n: n.curve("Elu", lambda v: v if v > 0 else -2 * mp.expm1(v), alpha=-2.0),
     "Erf": lambda n: n.curve("Erf", lambda v: mp.erf(v) if abs(v) < 7 else mp.tanh(v * abs(v))),
     "Exp": lambda n: n.curve("Min", lambda v: min(v, mp.mpf(60)), 60).curve("Exp", mp.exp),
+    "Gelu": lambda n: n.curve("Gelu", lambda v: v * (mp.ncdf(v) if abs(v) < 40 else sigmoid(v * abs(v)))),
     "Gemm": Twin.gemm,
     "GlobalAveragePool": lambda n: n.broadcast(n.y.sum(2, keepdims=True) / 2, "GlobalAveragePool"),
     "GlobalMaxPool": lambda n: n.broadcast(n.y.max(2, keepdims=True), "GlobalMaxPool"),
@@ -131,11 +142,14 @@ LAYERS = {
     "Mean": lambda n: n.then((n.y + 2 * n.skip[1]) / 3, "Mean", n.skip[0], n.skip[0]),
     "Mul": lambda n: n.constant_op("Mul", np.multiply, 2, 1),
     "PRelu": lambda n: n.constant_op("PRelu", lambda x, slope: np.where(x < 0, x * slope, x), 2),
+    "Pow": lambda n: n.positive().curve("Pow", lambda v: v**-0.75, -0.75),
     "Reciprocal": lambda n: n.positive().curve("Reciprocal", lambda v: 1 / v),
+    "ReduceMax": lambda n: n.broadcast(n.y.max(1, keepdims=True), "ReduceMax", np.array([1])),
     "ReduceSum": lambda n: n.broadcast(n.y.sum((1, 2), keepdims=True), "ReduceSum"),
     "Relu": lambda n: n.curve("Relu", lambda v: max(v, mp.zero)),
     "Selu": lambda n: n.curve("Selu", lambda v: 3 * (v if v > 0 else 5 * mp.expm1(v)), alpha=5.0, gamma=3.0),
     "Sigmoid": lambda n: n.curve("Sigmoid", sigmoid),
+    "Sign": lambda n: n.curve("Sign", mp.sign),
     "Softmax": lambda n: n.then(each(mp.exp)(log_softmax(n.y)), "Softmax"),
     "Softplus": lambda n: n.curve("Softplus", lambda v: mp.log1p(mp.exp(v))),
     "Softsign": lambda n: n.curve("Softsign", lambda v: v / (1 + abs(v))),
@@ -144,12 +158,23 @@ LAYERS = {
     "Swish": lambda n: n.curve("Swish", lambda v: v * sigmoid(-3 * v), alpha=-3.0),
     "Tanh": lambda n: n.curve("Tanh", mp.tanh),
     "Transpose": lambda n: n.then(n.y.swapaxes(1, 2), "Transpose", perm=[0, 2, 1]),
+    "choice": Twin.choice,
+    "cubic": lambda n: n.resize("cubic", [[1 + mp.mpf(25) / 288, 0.5], [-mp.mpf(25) / 288, 0.5]]),
+    "cube": lambda n: n.curve("Pow", lambda v: v**3, 3),
+    "floor": lambda n: n.constant_op("Max", np.maximum, 2),
     "gate": Twin.gate,
+    "linear": lambda n: n.resize("linear", [[1, 0.5], [0, 0.5]]),
     "matrix product": lambda n: n.skip_op("MatMul", np.matmul),
+    "power of 2": lambda n: n.curve("Atan", mp.atan).curve("Pow", lambda v: 2**v, n.last, x=n.constant(2)),
     "product": lambda n: n.skip_op("Mul", np.multiply),
     "quotient": Twin.quotient,
     "silu": Twin.silu,
     "square": lambda n: n.then(n.y * n.y, "Mul", n.last),
+    "tanh gelu": lambda n: n.curve(
+        "Gelu",
+        lambda v: v * sigmoid(mp.sqrt(8 / mp.pi) * (v + mp.mpf("0.044715") * v**3)),
+        approximate="tanh",
+    ),
 }
 
 
@@ -182,7 +207,7 @@ def random_network(seed):
         if net.rng.random() < 0.4:
             net.skip = net.last, net.y
         LAYERS[name](net)
-        if name in ("square", "product", "matrix product", "gate", "quotient"):
+        if name in ("square", "cube", "product", "matrix product", "gate", "quotient"):
             LAYERS["Asinh"](net)  # or the values would soon overflow
     return net
 

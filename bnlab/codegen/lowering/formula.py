@@ -23,6 +23,8 @@ _FUNCTIONS = {
     "error_function": "erf",
     "exponential": "exp",
     "hyperbolic_tangent": "tanh",
+    "inverse_sinh": "asinh",
+    "inverse_tan": "atan",
     "logarithm": "log",
     "magnitude": "abs",
     "raised": "pow",

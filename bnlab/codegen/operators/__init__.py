@@ -1,7 +1,7 @@
 """What each ONNX operator means: one short function each, with attributes as keywords.
 
-A function gets the `Trace` and its input tensors, records kernel work on the trace or evaluates it
-ahead, and returns its outputs. Nothing here imports ONNX.
+A function gets the `Trace` and its input tensors, records work on the trace, and returns its outputs.
+Kernels, constants (`interpret`) and `bounds` each know the kinds of work, and none knows an operator.
 """
 
 from bnlab.codegen.operators import (

@@ -7,9 +7,11 @@ import numpy as np
 
 from bnlab.codegen.activations import RELU, Activation
 from bnlab.codegen.operators.dims import product
-from bnlab.codegen.operators.elementwise import erf, lined_up
-from bnlab.codegen.operators.trace import Trace, literal, numbers_of, operator
+from bnlab.codegen.operators.elementwise import erf, extreme, lined_up
+from bnlab.codegen.operators.trace import Trace, literal, operator
 from bnlab.codegen.operators.work import Tensor, known
+
+_SIGMOID = "{0} < 0 ? exp({0}) / (1 + exp({0})) : 1 / (1 + exp(-{0}))"  # exp never overflows
 
 
 def _activate(
@@ -60,6 +62,18 @@ def _elu(v: np.ndarray, alpha: float) -> np.ndarray:
     return np.where(v < 0, alpha * np.expm1(v), v)
 
 
+@operator("Celu")
+def celu(t: Trace, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    plain = f"{{0}} < 0 ? {literal(alpha)} * expm1({{0}} / {literal(alpha)}) : {{0}}"
+    activation = Activation("celu", (alpha,))
+    return _activate(t, x, activation, plain, lambda v: np.where(v < 0, alpha * np.expm1(v / alpha), v))
+
+
+@operator("Softsign")
+def softsign(t: Trace, x: Tensor) -> Tensor:
+    return _activate(t, x, Activation("softsign"), "{0} / (1 + fabs({0}))", lambda v: v / (1 + np.abs(v)))
+
+
 @operator("Softplus")
 def softplus(t: Trace, x: Tensor) -> Tensor:
     plain = "({0} < 0 ? 0 : {0}) + log1p(exp(-fabs({0})))"  # exp never overflows
@@ -98,8 +112,13 @@ def gelu(t: Trace, x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @operator("Sigmoid")
 def sigmoid(t: Trace, x: Tensor) -> Tensor:
-    plain = "{0} < 0 ? exp({0}) / (1 + exp({0})) : 1 / (1 + exp(-{0}))"  # exp never overflows
-    return _activate(t, x, Activation("sigmoid"), plain, lambda v: 1 / (1 + np.exp(-v)))
+    return _activate(t, x, Activation("sigmoid"), _SIGMOID, lambda v: 1 / (1 + np.exp(-v)))
+
+
+@operator("Swish")
+def swish(t: Trace, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    plain = f"{{0}} * ({_SIGMOID.format(f'({literal(alpha)} * {{0}})')})"
+    return _activate(t, x, Activation("swish", (alpha,)), plain, lambda v: v / (1 + np.exp(-alpha * v)))
 
 
 @operator("Tanh")
@@ -110,9 +129,10 @@ def tanh(t: Trace, x: Tensor) -> Tensor:
 @operator("Clip")
 def clip(t: Trace, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """The bounds are attributes before opset 11, and inputs from then on."""
-    if x.value is not None and x.dtype.kind in "iu":
-        least, most = (numbers_of(b, "a bound") if isinstance(b, Tensor) else None for b in (min, max))
-        return known(np.clip(numbers_of(x, "its input"), least, most))
+    if x.dtype.kind in "iu":  # no integer stands for an absent bound, and a float can't hold every int64
+        for bound, largest in (min, True), (max, False):
+            x = extreme(t, x, bound.view(()), largest) if isinstance(bound, Tensor) else x
+        return x
     limit = float(np.finfo(np.float32).max) if t.opset < 11 else np.inf
     bounds = -limit if min is None else min, limit if max is None else max
     with np.errstate(over="ignore"):  # an attribute is a float32, which a half may not hold

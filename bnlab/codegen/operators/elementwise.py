@@ -27,6 +27,8 @@ erf = np.vectorize(math.erf, [np.float64])
 # For the tuned kernels, the plain ones and NumPy.
 _FUNCTIONS: dict[str, tuple[str, str | None, Callable[..., np.ndarray]]] = {
     "Abs": ("magnitude({0})", "fabs({0})", np.abs),
+    "Asinh": ("inverse_sinh({0})", "asinh({0})", np.arcsinh),
+    "Atan": ("inverse_tan({0})", "atan({0})", np.arctan),
     "Erf": ("error_function({0})", "erf({0})", erf),
     "Exp": ("exponential({0})", "exp({0})", np.exp),
     "Log": ("logarithm({0})", "log({0})", np.log),
@@ -64,17 +66,36 @@ def _on_sizes(sign: str, a: Size, b: Size) -> Size:
 
 
 @operator("Max", "Min")
-def extreme(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
-    """What PyTorch's exporter writes for a clamp with one bound. NaN wins, as in NumPy."""
-    sign, in_numpy = (">", np.maximum) if t.node.op_type == "Max" else ("<", np.minimum)
+def max_or_min(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
+    """What PyTorch's exporter writes for a clamp with one bound."""
+    return reduce(lambda a, b: extreme(t, a, b, t.node.op_type == "Max"), others, x)
+
+
+def extreme(t: Trace, a: Tensor, b: Tensor, largest: bool) -> Tensor:
+    """NaN wins, as in NumPy."""
+    sign, in_numpy = (">", np.maximum) if largest else ("<", np.minimum)
     formula = f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
-    plain = formula.replace("{0} != {0}", "isnan({0})")
-    return reduce(lambda a, b: t.map(formula, in_numpy, a, b, plain=plain), others, x)
+    return t.map(formula, in_numpy, a, b, plain=formula.replace("{0} != {0}", "isnan({0})"))
 
 
 @operator("Sum")
 def total(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
     return reduce(lambda a, b: t.map("{0} + {1}", np.add, a, b), others, x)
+
+
+@operator("Mean")
+def mean(t: Trace, x: Tensor, *others: Tensor) -> Tensor:
+    return t.map("{0} / {1}", divide, total(t, x, *others), known(np.array(1 + len(others), x.dtype)))
+
+
+@operator("Mod")
+def mod(t: Trace, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    """The result has the sign of a with `fmod`, and else that of b."""
+    if fmod:
+        return t.map("truncated_mod({0}, {1})", np.fmod, a, b, plain="fmod({0}, {1})")
+    rest = "fmod({0}, {1})"
+    plain = f"{rest} != 0 && ({{0}} < 0) != ({{1}} < 0) ? {rest} + {{1}} : {rest}"
+    return t.map("floored_mod({0}, {1})", np.mod, a, b, plain=plain)
 
 
 @operator(*_FUNCTIONS)

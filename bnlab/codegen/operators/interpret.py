@@ -59,7 +59,7 @@ def interpret(
                 value = np.asarray(value)
                 if (rounded or own_types) and value.dtype != object:
                     value = value.astype(tensor.dtype, copy=False)
-                # Only now, so that a constant that is one number throughout is never allocated.
+                # Only now, so that an expanded constant stays a view.
                 shape = numbers(tensor.shape, sizes)
                 values[tensor] = np.broadcast_to(value, shape) if isinstance(item, Map) else value
     return [whole(tensor, True) for tensor in outputs]

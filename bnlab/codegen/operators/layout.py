@@ -9,6 +9,7 @@ from bnlab.codegen.operators.dims import dense_strides, is_static, product, quot
 from bnlab.codegen.operators.trace import (
     Trace,
     Undecided,
+    Unsupported,
     axes_of,
     axis_of,
     numbers_of,
@@ -18,7 +19,6 @@ from bnlab.codegen.operators.trace import (
     sizes_of,
 )
 from bnlab.codegen.operators.work import Operand, Splice, Tensor, known
-from bnlab.dtypes import FLOATS
 
 
 @operator("Identity")
@@ -39,7 +39,7 @@ def dropout(
     training = not is_test if t.opset < 7 else training_mode and numbers_of(training_mode, "training_mode")
     rate = numbers_of(ratio, "ratio") if training and isinstance(ratio, Tensor) else ratio
     if training and rate != 0:
-        raise ValueError("it is in training mode, so its output is random. Export the model in eval mode")
+        raise Unsupported("it is in training mode, so its output is random. Export the model in eval mode")
     if not any(t.used[1:]):
         return x, None
     dtype = np.dtype(bool) if t.opset >= 10 else x.dtype
@@ -47,8 +47,8 @@ def dropout(
 
 
 @operator("Reshape")
-def reshape(t: Trace, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    asked = sizes_of(shape, "the shape")
+def reshape(t: Trace, x: Tensor, shape: Tensor | Sequence[int], *, allowzero: int = 0) -> Tensor:
+    asked = sizes_of(shape, "the shape") if isinstance(shape, Tensor) else shape  # an attribute until opset 5
     problem = f"can't reshape {text(x.shape)} to {text(asked)}"
     sizes: list[Size] = []
     for axis, size in enumerate(asked):
@@ -116,13 +116,25 @@ def expand(t: Trace, x: Tensor, shape: Tensor) -> Tensor:
     for size in sizes:
         t.require(size >= 0, f"the shape {text(sizes)} has a negative size")
     full = t.broadcast(x.shape, tuple(sizes))
-    if x.value is not None and x.dtype not in FLOATS:
-        return known(np.broadcast_to(x.value, room_for(full, x.dtype)), x.dtype)
     return x if full == x.shape else t.copy(Operand.over(x, full), full)
 
 
+@operator("Tile")
+def tile(t: Trace, x: Tensor, repeats: Tensor) -> Tensor:
+    """Each axis gets a new one before it, along which x is broadcast."""
+    counts = sizes_of(repeats, "the repeats")
+    problem = f"can't repeat {text(x.shape)} by {text(counts)}"
+    t.require(len(counts) == x.rank, problem)
+    for count in counts:
+        t.require(count >= 0, problem)
+    pairs = list(zip(counts, x.shape, strict=True))
+    full = tuple(size for pair in pairs for size in pair)
+    source = x.view(tuple(size for own in x.shape for size in (1, own)))
+    return t.copy(Operand.over(source, full), full).view(tuple(map(product, pairs)))
+
+
 @operator("Concat")
-def concat(t: Trace, *parts: Tensor, axis: int) -> Tensor:
+def concat(t: Trace, *parts: Tensor, axis: int = 1) -> Tensor:
     shape = list(parts[0].shape)
     axis = axis_of(axis, len(shape))
     for part in parts[1:]:

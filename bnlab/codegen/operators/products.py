@@ -1,5 +1,10 @@
 """Gemm and MatMul."""
 
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
 from bnlab.codegen.operators.dims import Shape, text
 from bnlab.codegen.operators.trace import Trace, literal, one_type, operator
 from bnlab.codegen.operators.work import Map, Operand, Product, Tensor
@@ -32,7 +37,11 @@ def gemm(
         return y
     out = Tensor(y.shape, y.dtype)
     addends = tuple(term for _, term in terms)
-    return t.add(Map(t.node, addends, out, formula, lambda ab, c=0: alpha * ab + beta * c))
+    return t.add(Map(t.node, addends, out, formula, partial(weighted_sum, factors=[f for f, _ in terms])))
+
+
+def weighted_sum(*terms: np.ndarray, factors: Sequence[float]) -> np.ndarray:
+    return np.asarray(sum(x if f == 1 else f * x for x, f in zip(terms, factors, strict=True)))
 
 
 @operator("MatMul")

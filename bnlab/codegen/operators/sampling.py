@@ -33,6 +33,15 @@ class Filter:
             return np.asarray(np.maximum(1 - d, 0))
         return np.select([d < 1, d < 2], [((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2])
 
+    def neighbours(self, position: np.ndarray, divisor: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each tap: its offset from position // divisor, and its weights, not yet scaled."""
+        index, rest = np.divmod(position, divisor)
+        offsets = np.arange(2 * self.radius)[:, None] + 1 - self.radius
+        weights = self.weigh(offsets - rest / divisor)
+        if self.excludes_outside:
+            weights *= (index + offsets >= 0) & (index + offsets < length)
+        return offsets, weights
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -76,15 +85,12 @@ class Sampling:
         return y
 
     def _at(self, x: np.ndarray, axis: int, position: np.ndarray, divisor: int) -> np.ndarray:
-        (index, rest), length = np.divmod(position, divisor), x.shape[axis]
+        index, length = position // divisor, x.shape[axis]
         if self.border == "reflect":
             index = length - 1 - abs(index % max(2 * length - 2, 1) - (length - 1))
         if not self.filter:
             return x.take(index, axis, mode="wrap" if self.border == "wrap" else "clip")
-        offsets = np.arange(self.taps)[:, None] + 1 - self.filter.radius
-        weights = self.filter.weigh(offsets - rest / divisor)
-        if self.filter.excludes_outside:
-            weights *= (index + offsets >= 0) & (index + offsets < length)
+        offsets, weights = self.filter.neighbours(position, divisor, length)
         weights = (weights / weights.sum(0)).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
         terms = zip(weights, index + offsets, strict=True)
         return np.asarray(sum(weight * x.take(at, axis, mode="clip") for weight, at in terms))

@@ -9,11 +9,21 @@ template <class V, class Real> FORMULA V hard_swish(V v, Real alpha, Real beta) 
 template <class V, class Real> FORMULA V elu(V v, Real alpha) { return v < V{} ? alpha * exp_minus_one(v) : v; }
 template <class V, class Real> FORMULA V selu(V v, Real alpha, Real gamma) { return gamma * elu(v, alpha); }
 template <class V, class Test> FORMULA V indicator(Test test) { return test ? 1 - V{} : V{}; }
+template <class V, class Real> FORMULA V celu(V v, Real alpha) {
+  const V scaled = v / alpha;  // positive if alpha is negative
+  return v < V{} ? alpha * (scaled > 1 ? exponential(scaled) - 1 : exp_minus_one(scaled)) : v;
+}
+template <class V> FORMULA V softsign(V v) { return v / (1 + magnitude(v)); }
+template <class V> FORMULA V floored_mod(V v, V divisor) {
+  const V rest = truncated_mod(v, divisor);
+  return rest != V{} && (v < V{}) != (divisor < V{}) ? rest + divisor : rest;
+}
 template <class V> FORMULA V sign_of(V v) { return v < V{} ? -1 - V{} : v > V{} ? 1 - V{} : v; }
 template <class V> FORMULA V sigmoid(V v) {
   const V small = exponential(v < V{} ? v : -v);  // exp(-|v|) can't overflow
   return (v < V{} ? small : 1 - V{}) / (1 + small);
 }
+template <class V, class Real> FORMULA V swish(V v, Real alpha) { return v * sigmoid(v * alpha); }
 template <class V> FORMULA V softplus(V v) {
   const V small = exponential(-magnitude(v)), sum = 1 + small;
   return relu(v) + (logarithm(sum) + (small - (sum - 1)) / sum);  // the last term is what the sum rounded off

@@ -26,12 +26,15 @@ template <class T, class Real> FORMULA T narrow(Real v) { return Stored<T>::from
 {% set prefix = "" if target == "cuda" else "__builtin_" %}
 {% for ours, theirs in [
     ("magnitude", "fabs"), ("square_root", "sqrt"), ("exponential", "exp"), ("exp_minus_one", "expm1"),
-    ("logarithm", "log"), ("hyperbolic_tangent", "tanh"), ("error_function", "erf")] %}
+    ("logarithm", "log"), ("hyperbolic_tangent", "tanh"), ("error_function", "erf"),
+    ("inverse_tan", "atan"), ("inverse_sinh", "asinh")] %}
 FORMULA float {{ ours }}(float v) { return {{ prefix }}{{ theirs }}f(v); }
 FORMULA double {{ ours }}(double v) { return {{ prefix }}{{ theirs }}(v); }
 {% endfor %}
-FORMULA float raised(float v, float exponent) { return {{ prefix }}powf(v, exponent); }
-FORMULA double raised(double v, double exponent) { return {{ prefix }}pow(v, exponent); }
+{% for ours, theirs in ("raised", "pow"), ("truncated_mod", "fmod") %}
+FORMULA float {{ ours }}(float a, float b) { return {{ prefix }}{{ theirs }}f(a, b); }
+FORMULA double {{ ours }}(double a, double b) { return {{ prefix }}{{ theirs }}(a, b); }
+{% endfor %}
 {% if target == "cuda" %}
 FORMULA double inverse_sqrt(double v) { return rsqrt(v); }
 {% else %}

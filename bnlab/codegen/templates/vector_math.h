@@ -6,10 +6,18 @@ FORMULA Doubles {{ name }}(Doubles v) {
   return v;
 }
 {% endfor %}
-template <class V> FORMULA V raised(V v, V exponent) {
-  for (int k = 0; k < LANES<V>; ++k) v[k] = raised(v[k], exponent[k]);
+{% for name in "inverse_tan", "inverse_sinh" %}
+template <class V> FORMULA V {{ name }}(V v) {
+  for (int k = 0; k < LANES<V>; ++k) v[k] = {{ name }}(v[k]);
   return v;
 }
+{% endfor %}
+{% for name in "raised", "truncated_mod" %}
+template <class V> FORMULA V {{ name }}(V a, V b) {
+  for (int k = 0; k < LANES<V>; ++k) a[k] = {{ name }}(a[k], b[k]);
+  return a;
+}
+{% endfor %}
 
 typedef unsigned FloatBits __attribute__((vector_size(32)));
 typedef unsigned long long DoubleBits __attribute__((vector_size(32)));

@@ -1,4 +1,4 @@
-"""The activations, each as a function with its extrema, inflections and kinks."""
+"""The nonlinear functions of one variable, each with its extrema, inflections and kinks."""
 
 import itertools
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.bounding.interval import EPS, TINY, Interval
+from bnlab.codegen.operators import activations, elementwise
 from bnlab.dtypes import Array
 
 _LIBRARY_ERROR = 32 * EPS  # NumPy's functions are within 4 EPS, and a formula here adds a few roundings
@@ -47,16 +48,19 @@ class Curve:
         return [x.low, *(np.clip(point, x.low, x.high) for point in self.breaks), x.high]
 
 
+def _near(y: Any) -> Interval:
+    """Enclose the exact value of a result that has a small relative error."""
+    error = np.abs(y) * _LIBRARY_ERROR + TINY
+    return Interval(y - error, y + error)
+
+
 def _library(
     function: Callable[[Array], Array], root: float = 0, limit: float = np.inf
 ) -> Callable[[Array], Interval]:
     """Enclose a function with a small relative error, the sign of x - root, and magnitudes up to `limit`."""
 
     def at(x: Array) -> Interval:
-        y = function(x)
-        error = np.abs(y) * _LIBRARY_ERROR + TINY
-        near = Interval(y - error, y + error)
-        return near & Interval(np.where(x >= root, 0, -limit), np.where(x <= root, 0, limit))
+        return _near(function(x)) & Interval(np.where(x >= root, 0, -limit), np.where(x <= root, 0, limit))
 
     return at
 
@@ -70,14 +74,38 @@ def _leaky(slope: Any) -> Curve:
     return _below_zero(lambda x: Interval.of(x) * slope, straight=True)
 
 
-def _selu(alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Curve:
-    elu = CURVES["Elu"](alpha)
-    return Curve(lambda x: elu.at(x) * gamma)
+def _elu(alpha: float, gamma: float = 1) -> Curve:
+    unscaled = _below_zero(lambda x: _EXPM1.at(x) * alpha)
+    return Curve(lambda x: unscaled.at(x) * gamma)
 
 
-def _clip(min: Any = None, max: Any = None) -> Curve:
-    low, high = -np.inf if min is None else min, np.inf if max is None else max
+def clip(low: Any = -np.inf, high: Any = np.inf) -> Curve:
     return Curve(lambda x: Interval.of(np.minimum(np.maximum(x, low), high)), (low, high), straight=True)
+
+
+def power(exponent: Any) -> Curve:
+    """NaN or infinite where the power is not defined."""
+
+    def at(x: Array) -> Interval:
+        y = np.power(x, exponent)  # its sign is right even if it underflowed
+        size = _near(np.abs(y)) & Interval(np.zeros(()), np.array(np.inf))
+        return Interval.where(np.signbit(y), -size, size)
+
+    return Curve(at)
+
+
+def _gelu(scale: float) -> Curve:
+    """x / 2 * erfc(-scale * x). The breaks are its minimum and its inflections."""
+    gate = Curve(_library(np.vectorize(math.erfc, [np.float64]), -np.inf, 2), ())
+    breaks = (-math.sqrt(2), -0.7517915246935645, math.sqrt(2))
+    return Curve(lambda x: gate.image(_near(-scale) * x) * 0.5 * x, breaks)
+
+
+def _gelu_tanh(linear: float, cubic: float) -> Curve:
+    def at(x: Array) -> Interval:
+        return SIGMOID.image((_near(cubic) * x * x + _near(linear)) * x) * x
+
+    return Curve(at, (-1.4185040087908283, -0.7524614220710163, 1.4185040087908283))
 
 
 def _hard_swish(x: Array) -> Interval:
@@ -85,6 +113,9 @@ def _hard_swish(x: Array) -> Interval:
 
 
 _EXPM1 = Curve(_library(np.expm1), ())
+EXP = Curve(_library(np.exp, -np.inf), ())
+LOG = Curve(_library(np.log, 1), ())
+RECIPROCAL = Curve(lambda x: Interval.of(x).reciprocal())  # NaN at its break
 SIGMOID = Curve(_library(lambda x: 1 / (1 + np.exp(-x)), -np.inf, 1))
 SOFTPLUS = Curve(_library(lambda x: np.logaddexp(0, x), -np.inf), ())
 SQUARE = Curve(lambda x: Interval.of(x) * x)
@@ -93,28 +124,30 @@ SILU = Curve(
     _library(lambda x: x / (1 + np.exp(-x))), (-2.3993572805154675, -1.2784645427610738, 2.3993572805154675)
 )
 
-# Attributes by keyword. They are float32, so the defaults are too.
-CURVES: dict[str, Callable[..., Curve]] = {
-    "Abs": lambda: Curve(lambda x: Interval.of(np.abs(x)), straight=True),
-    "Asinh": lambda: Curve(_library(np.arcsinh)),
-    "Atan": lambda: Curve(_library(np.arctan)),
-    "Celu": lambda alpha=1.0: _below_zero(
-        lambda x: _EXPM1.image(Interval.of(alpha).reciprocal() * x) * alpha
-    ),
-    "Clip": _clip,
-    "Elu": lambda alpha=1.0: _below_zero(lambda x: _EXPM1.at(x) * alpha),
-    "Erf": lambda: Curve(_library(np.vectorize(math.erf, [np.float64]), limit=1)),
-    "Exp": lambda: Curve(_library(np.exp, -np.inf), ()),
-    "HardSwish": lambda: Curve(_hard_swish, (-3, -1.5, 3)),
-    "LeakyRelu": lambda alpha=0.00999999977648258209228515625: _leaky(alpha),
-    "Log": lambda: Curve(_library(np.log, 1), ()),
-    "PRelu": _leaky,
-    "Reciprocal": lambda: Curve(lambda x: Interval.of(x).reciprocal()),  # NaN at its break
-    "Relu": lambda: _clip(0),
-    "Selu": _selu,
-    "Sigmoid": lambda: SIGMOID,
-    "Softplus": lambda: SOFTPLUS,
-    "Softsign": lambda: Curve(_library(lambda x: x / (1 + np.abs(x)), limit=1)),
-    "Sqrt": lambda: Curve(lambda x: Interval.of(x).sqrt(), ()),
-    "Tanh": lambda: Curve(_library(np.tanh, limit=1)),
+# By an activation's name or a Map's NumPy function. Each takes that function's parameters.
+CURVES: dict[Any, Callable[..., Curve]] = {
+    "celu": lambda alpha: _below_zero(lambda x: _EXPM1.image(Interval.of(alpha).reciprocal() * x) * alpha),
+    "clip": clip,
+    "elu": _elu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "hard_swish": lambda sixth, half: Curve(_hard_swish, (-3, -1.5, 3)),  # with 1 / 6 not rounded
+    "leaky_relu": _leaky,
+    "relu": lambda: clip(0),
+    "selu": _elu,
+    "sigmoid": lambda: SIGMOID,
+    "softplus": lambda: SOFTPLUS,
+    "softsign": lambda: Curve(_library(lambda x: x / (1 + np.abs(x)), limit=1)),
+    "tanh": lambda: Curve(_library(np.tanh, limit=1)),
+    activations.leaky: _leaky,
+    elementwise.erf: lambda: Curve(_library(elementwise.erf, limit=1)),
+    elementwise.whole_power: lambda n: SQUARE if n == 2 else power(n),
+    np.abs: lambda: Curve(lambda x: Interval.of(np.abs(x)), straight=True),
+    np.arcsinh: lambda: Curve(_library(np.arcsinh)),
+    np.arctan: lambda: Curve(_library(np.arctan)),
+    np.clip: clip,
+    np.exp: lambda: EXP,
+    np.log: lambda: LOG,
+    np.reciprocal: lambda: RECIPROCAL,
+    np.sqrt: lambda: Curve(lambda x: Interval.of(x).sqrt(), ()),
 }
