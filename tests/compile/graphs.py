@@ -1,5 +1,6 @@
 """Small ONNX models for the tests, and an independent float64 judge of them."""
 
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -73,6 +74,37 @@ class BatchNormalization(OpRun):
         return (reference.batch_norm(x, scale, bias, mean, var, eps=float(epsilon or np.float32(1e-5))),)
 
 
+class HardSwish(OpRun):
+    """ReferenceEvaluator's own rounds 1/6 to float32."""
+
+    op_domain = ""
+
+    def _run(self, x):
+        return (x * np.clip(x + 3, 0, 6) / 6,)
+
+
+class Erf(OpRun):
+    """ReferenceEvaluator's own rounds its result to float32."""
+
+    op_domain = ""
+
+    def _run(self, x):
+        return (np.vectorize(math.erf, [np.float64])(x),)
+
+
+class MaxPool(OpRun):
+    """ReferenceEvaluator's own drops the pads if every stride is 1."""
+
+    op_domain = ""
+
+    def _run(self, x, kernel_shape=None, pads=None, strides=None, **_):
+        spatial = tuple(range(2, x.ndim))
+        padded = np.pad(x, [(0, 0), (0, 0), *np.reshape(pads, (2, -1)).T], constant_values=-np.inf)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, kernel_shape, spatial)
+        largest = windows.max(tuple(range(x.ndim, windows.ndim)))
+        return (largest[(..., *(slice(None, None, stride) for stride in strides))],)
+
+
 def widened(array):
     return array if array.dtype.kind in "iub" else array.astype(np.float64)
 
@@ -87,13 +119,18 @@ def exact(model, *inputs, stored=None):
         del wide.graph.node[:]
         kind = helper.np_dtype_to_tensor_dtype(stored)
         for node in model.graph.node:
-            (y,) = node.output
-            wide.graph.node.append(node)
-            wide.graph.node[-1].output[0] = f"{y} exact"
-            wide.graph.node.append(helper.make_node("Cast", [f"{y} exact"], [f"{y} stored"], to=kind))
-            wide.graph.node.append(helper.make_node("Cast", [f"{y} stored"], [y], to=onnx.TensorProto.DOUBLE))
+            copy = wide.graph.node.add()
+            copy.CopyFrom(node)
+            for i, y in enumerate(
+                node.output if node.op_type not in ("Greater", "Less", "Not", "And") else ()
+            ):
+                copy.output[i] = f"{y} exact"
+                wide.graph.node.append(helper.make_node("Cast", [f"{y} exact"], [f"{y} stored"], to=kind))
+                wide.graph.node.append(
+                    helper.make_node("Cast", [f"{y} stored"], [y], to=onnx.TensorProto.DOUBLE)
+                )
     feeds = {value.name: widened(x) for value, x in zip(wide.graph.input, inputs, strict=True)}
-    return ReferenceEvaluator(wide, new_ops=[BatchNormalization]).run(None, feeds)
+    return ReferenceEvaluator(wide, new_ops=[BatchNormalization, Erf, HardSwish, MaxPool]).run(None, feeds)
 
 
 def assert_close(actual, expected):

@@ -9,6 +9,21 @@ from bnlab.dtypes import FLOAT16, FLOAT64, FLOATS, compute_type
 from tests.compile.graphs import Builder, exact, widened
 
 BATCH = 7  # a prime that no other size here shares, so that it marks the dynamic axis
+FUNCTIONS = [
+    "Relu",
+    "Tanh",
+    "Sigmoid",
+    "LeakyRelu",
+    "Identity",
+    "HardSwish",
+    "HardSigmoid",
+    "Elu",
+    "Selu",
+    "Softplus",
+    "Erf",
+    "Abs",
+    "Neg",
+]
 
 
 def grow(g, x, shape, others):
@@ -22,7 +37,15 @@ def grow(g, x, shape, others):
     other = str(rng.choice(others)) if rng.random() < 0.5 else g.random(*broadcast[axis:])
     with_axis = [*shape[:axis], 1, *shape[axis + 1 :]]
     choices = [
-        lambda: (g(str(rng.choice(["Relu", "Tanh", "Sigmoid", "LeakyRelu", "Identity"])), x), shape),
+        lambda: (g(str(rng.choice(FUNCTIONS)), x), shape),
+        lambda: (g("Mul", x, g(str(rng.choice(FUNCTIONS[1:3])), x)), shape),
+        lambda: (of_positive(g, g("Add", g("Sigmoid", x), g.random(low=0.5))), shape),
+        lambda: (g("PRelu", g("Sum", x, other, x), g.random(*broadcast[axis:])), shape),
+        # Both sides agree where the condition turns, so no rounding can make the result jump.
+        lambda: (g("Where", g("And", g("Not", g("Less", x, other)), np.array(True)), x, other), shape),
+        lambda: (g("ReduceMax", x, axes=[axis]), with_axis),
+        lambda: (g("ReduceSum", x, np.array([axis])), with_axis),
+        lambda: (g("Slice", x, *np.array([[-1], [-(2**63)], [axis], [-1]])), shape),
         lambda: (g(str(rng.choice(["Add", "Sub", "Mul"])), *[x, other][:: rng.choice([1, -1])]), shape),
         lambda: (g("Add", x, other), shape),
         lambda: (g("Transpose", x, perm=order), [shape[i] for i in order]),
@@ -44,7 +67,63 @@ def grow(g, x, shape, others):
             choices += [lambda: (g("MatMul", x, weights), [*shape[:-1], width])] * 4
     if rank > 1 and fixed[1]:
         choices += [lambda: (g.bn(x, shape[1]), shape)] * 3
-    return choices[rng.integers(len(choices))]()
+    if fixed[axis] and np.prod(shape) < 2000:
+        choices += resizing(g, x, shape, axis)
+    if 2 < rank < 6 and all(fixed[1:]) and np.prod(shape) < 2000:
+        choices += sliding(g, x, shape) * 2
+    y, grown = choices[rng.integers(len(choices))]()
+    if g.nodes[-1].op_type not in ("MatMul", "Flatten") and dynamic_axes(grown) > dynamic_axes(shape):
+        return grow(g, x, shape, others)  # a fixed size came out as a multiple of BATCH
+    return y, grown
+
+
+def dynamic_axes(shape):
+    return sum(size % BATCH == 0 for size in shape)
+
+
+def of_positive(g, x):
+    operator = str(g.rng.choice(["Exp", "Log", "Sqrt", "Reciprocal", "Pow"]))
+    return g(operator, x, *[g.random(low=-2, high=2)] * (operator == "Pow"))
+
+
+def resizing(g, x, shape, axis):
+    """Nodes that change the size of one axis."""
+    size, along = shape[axis], np.arange(len(shape)) == axis
+
+    def result(y, new_size):
+        return y, np.where(along, new_size, shape).tolist()
+
+    padding = str(g.rng.choice(["constant", "edge", "reflect" if size > 2 else "edge"]))
+    mode, scales = str(g.rng.choice(["nearest", "linear"])), (along + 1).astype(np.float32)
+    return [
+        lambda: result(g("Slice", x, *np.array([[0], [size], [axis], [2]])), (size + 1) // 2),
+        lambda: result(
+            g("Split", x, np.array([size // 3, size - size // 3]), axis=axis, outputs=2)[1], size - size // 3
+        ),
+        lambda: result(g("Pad", x, np.concatenate([along * 1, along * 2]), mode=padding), size + 3),
+        lambda: result(g("Resize", x, "", scales, mode=mode), 2 * size),
+    ]
+
+
+def sliding(g, x, shape):
+    """Convolutions and pools, with 3 taps and a padding of 1."""
+    (n, channels, *sizes), rng = shape, g.rng
+    taps, stride, groups = [3] * len(sizes), int(rng.integers(1, 3)), int(rng.choice([1, 1, channels]))
+    window = {"kernel_shape": taps, "pads": [1, 1] * len(sizes), "strides": [stride] * len(sizes)}
+    fewer, more = [(size - 1) // stride + 1 for size in sizes], [(size - 1) * stride + 1 for size in sizes]
+    out, limit = int(rng.choice([3, 8, 19])) if groups == 1 else channels, (groups / channels) ** 0.5 / 2
+
+    def weights(*first):
+        return g.random(*first, *taps, low=-limit, high=limit)
+
+    return [
+        lambda: (
+            g("Conv", x, weights(out, channels // groups), g.random(out), group=groups, **window),
+            [n, out, *fewer],
+        ),
+        lambda: (g("ConvTranspose", x, weights(channels, out), **window), [n, out, *more]),
+        lambda: (g(str(rng.choice(["MaxPool", "AveragePool"])), x, **window), [n, channels, *fewer]),
+    ]
 
 
 def random_graphs(seeds, dtype):

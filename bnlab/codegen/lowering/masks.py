@@ -32,6 +32,8 @@ def as_numbers(work: Sequence[Work], outputs: Sequence[Tensor]) -> tuple[list[Wo
             dtype = next((each.dtype for each in map(computed, tensors) if each.dtype in FLOATS), FLOAT32)
             if item.out.dtype == np.bool_:
                 numbers[item.out] = Tensor(item.out.shape, dtype)
+                if isinstance(item, Map) and item.formula == "{0}" and not item.moves:  # a Cast
+                    item = replace(item, formula="indicator<V>({0} != 0)", plain="{0} != 0")
             operands = tuple(replace(each, tensor=read(item, each.tensor, dtype)) for each in item.operands)
             item = replace(item, operands=operands, out=computed(item.out))
         result.append(item)

@@ -82,7 +82,7 @@ def resize(
             t.require(length * count < 2**60 // max(map(abs, region)), "the roi is too large")
         sampling = _positions(coordinate_transformation_mode, length, count, scale, region)
         if mode == "nearest":
-            sampling = _nearest(sampling, nearest_mode if t.opset >= 11 else "", scale)
+            sampling = _nearest(sampling, nearest_mode if t.opset >= 11 else None, scale)
         else:
             weights = Filter(cubic_coeff_a if mode == "cubic" else None, 1.0, bool(exclude_outside))
             sampling = replace(sampling, filter=_widened(weights, scale) if antialias else weights)
@@ -181,15 +181,15 @@ def _positions(mode: str, length: Size, count: Size, scale: Ratio, region: tuple
     return Sampling(line[0], line[1], maximum(line[2], 1), "edge")
 
 
-def _nearest(sampling: Sampling, mode: str, scale: Ratio) -> Sampling:
+def _nearest(sampling: Sampling, mode: str | None, scale: Ratio) -> Sampling:
     """Before opset 11 there is no mode: an axis that shrinks rounds up, as in ONNX's tests of the time."""
     divisor = sampling.divisor
-    roundings: dict[str, Size] = {
+    roundings: dict[str | None, Size] = {
         "floor": 0,
         "ceil": divisor - 1,
         "round_prefer_floor": (divisor - 1) // 2,
         "round_prefer_ceil": divisor // 2,
-        "": select(scale.top < scale.bottom, divisor - 1, 0),
+        None: select(scale.top < scale.bottom, divisor - 1, 0),
     }
     if mode not in roundings:
         raise ValueError(f"nearest_mode {mode!r} is unknown")
