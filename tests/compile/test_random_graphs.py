@@ -9,7 +9,8 @@ from bnlab.dtypes import FLOAT16, FLOAT64, FLOATS, compute_type
 from tests.compile.graphs import Builder, exact, widened
 
 BATCH = 7  # a prime that no other size here shares, so that it marks the dynamic axis
-FUNCTIONS = [
+FUNCTIONS = ["Relu", "Tanh", "Sigmoid", "LeakyRelu", "Identity", "HardSwish", "HardSigmoid", "Elu", "Selu"]
+FUNCTIONS += ["Softplus", "Erf", "Abs", "Neg"]
     "Relu",
     "Tanh",
     "Sigmoid",
