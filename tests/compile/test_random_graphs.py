@@ -11,20 +11,6 @@ from tests.compile.graphs import Builder, exact, widened
 BATCH = 7  # a prime that no other size here shares, so that it marks the dynamic axis
 FUNCTIONS = ["Relu", "Tanh", "Sigmoid", "LeakyRelu", "Identity", "HardSwish", "HardSigmoid", "Elu", "Selu"]
 FUNCTIONS += ["Softplus", "Erf", "Abs", "Neg"]
-    "Relu",
-    "Tanh",
-    "Sigmoid",
-    "LeakyRelu",
-    "Identity",
-    "HardSwish",
-    "HardSigmoid",
-    "Elu",
-    "Selu",
-    "Softplus",
-    "Erf",
-    "Abs",
-    "Neg",
-]
 
 
 def grow(g, x, shape, others):
