@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from bnlab.codegen.operators import OPERATORS
 from bnlab.codegen.operators.dims import is_static, text
-from bnlab.codegen.operators.interpret import interpret
+from bnlab.codegen.operators.interpret import interpret, numbers
 from bnlab.codegen.operators.trace import MAX_AHEAD_BYTES, Trace, Undecided
 from bnlab.codegen.operators.work import Node, Tensor, Work, known
 from bnlab.dtypes import FLOATS
@@ -45,7 +45,9 @@ def apply(t: Trace, node: ir.Node, inputs: Sequence[Tensor | None]) -> dict[ir.V
     t.used = tuple(bool(value.uses()) or value.is_graph_output() for value in node.outputs)
     function, keywords, first = OPERATORS[node.op_type], _keywords(node, inputs, t.opset), len(t.work)
     try:
-        _parameters(function).bind(t, *inputs, **keywords)
+        given = _parameters(function).bind(t, *inputs, **keywords).arguments
+        if any(None in each for each in given.values() if isinstance(each, tuple)):
+            raise TypeError("one of its inputs has no name")
     except TypeError as error:
         raise ModelError(f"{title(node)} is malformed: {error}. Export the model again.") from None
     try:
@@ -58,7 +60,7 @@ def apply(t: Trace, node: ir.Node, inputs: Sequence[Tensor | None]) -> dict[ir.V
     except (TypeError, LookupError, ArithmeticError) as error:  # an input of a kind that ONNX forbids
         raise ValueError(error) from error
     if missing := [i for i, value in enumerate(node.outputs) if t.used[i] and value not in outputs]:
-        raise ValueError(f"its output {missing[0]} is read, but it has none such")
+        raise ValueError(f"output {missing[0]} is read, but the operator has no such output")
     return outputs
 
 
@@ -103,9 +105,9 @@ def _can_run_ahead(work: Sequence[Work]) -> bool:
 
 def _run_ahead(t: Trace, work: Sequence[Work], outputs: list[Tensor]) -> list[Tensor]:
     for item in work:
-        size = math.prod(item.out.shape)
-        if not (item.moves and size <= math.prod(item.operands[0].tensor.shape)):
-            t.made += int(size) * item.out.dtype.itemsize  # type: ignore[arg-type]
+        size, source = (math.prod(numbers(x.shape, {})) for x in (item.out, item.operands[0].tensor))
+        if not (item.moves and size <= source):  # a transposed or sliced weight is no new constant
+            t.made += size * item.out.dtype.itemsize
         if t.made > MAX_AHEAD_BYTES:
             raise ValueError(
                 f"it makes a constant of shape {text(item.out.shape)}, which is too large: "

@@ -106,6 +106,24 @@ def test_a_constant_in_an_unsupported_form_is_unknown_and_a_malformed_one_is_an_
         constant(net.add("Add", [1, 2, 3], x=net.constant([1, 2])))
 
 
+@pytest.mark.parametrize("reader", [bnlab.compile, lambda model: bnlab.bounds(model, 0, 1)])
+def test_inputs_that_onnx_forbids_are_named(reader):
+    for net, match in [
+        (Net((2,)).add("Sum", ""), "Sum node 'Sum0' is malformed: one of its inputs has no name"),
+        (Net((2,)).add("ReduceSum", [0]), "ReduceSum node 'ReduceSum0': the axes .* are not integers"),
+    ]:
+        with pytest.raises(ModelError, match=match):
+            reader(net.model())
+
+
+def test_an_open_condition_gives_both_sides_and_a_settled_one_keeps_its_terms():
+    net = Net((3,)).add("Greater", 0).add("Where", "x", -5).add("Sub", "x")
+    lower, upper = bnlab.bounds(net.model(), [1, -2, -1], [2, 0, 1])
+    np.testing.assert_allclose([lower, upper], [[0, -5, -6], [0, -3, 2]], atol=1e-12)
+    with pytest.raises(ModelError, match="not affine: it has Greater"):
+        bnlab.collapse(net.model())
+
+
 def test_weights_are_neither_copied_nor_filled_in():
     net = Net(("N", 512))
     net.add("Transpose", x=net.constant(np.ones((512, 512), np.float32))).add("MatMul", net.last, x="x")

@@ -139,6 +139,8 @@ def axes_of(axes: Tensor | Sequence[int] | None, rank: int) -> list[int]:
 def axes_in_order(axes: Tensor | Sequence[int] | None, rank: int) -> list[int]:
     """Axes from an input or, in older opsets, an attribute."""
     given = numbers_of(axes, "axes").ravel().tolist() if isinstance(axes, Tensor) else axes or ()
+    if not all(isinstance(axis, int) for axis in given):
+        raise ValueError(f"the axes {list(given)} are not integers")
     if len(result := dict.fromkeys(axis_of(axis, rank) for axis in given)) < len(given):
         raise ValueError(f"the axes {list(given)} name one axis twice")
     return list(result)
