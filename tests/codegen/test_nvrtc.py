@@ -1,15 +1,18 @@
-"""Every BN kernel compiles for a T4 and an H100, spills nothing, and moves 16 bytes at a time."""
+"""The kernels of BN, convolution and pooling compile for a T4 and an H100, and spill nothing."""
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+import bnlab
 from bnlab.codegen import render
-from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS
+from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
 from bnlab.functional.programs import program
 from bnlab.functional.validate import TENSORS
 from bnlab.runtime.cuda import nvrtc
+from tests.compile.windows import Net
 
 SLOW = pytest.mark.slow
 
@@ -54,6 +57,63 @@ def test_every_kernel_compiles_with_no_spill_and_wide_accesses(dtype, arch):
             assert len(re.findall("ld" + wide, bodies[name])) >= in_flight, name
             assert "_sum_" in name or len(re.findall("st" + wide, bodies[name])) >= in_flight, name
 
-    local = re.findall(r"properties for (bn_\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill", log)
-    assert {name for name, _, _ in local} == names
+    assert_in_registers(log, names)
+
+
+def assert_in_registers(log, names):
+    local = re.findall(r"properties for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill", log)
+    local = [each for each in local if each[0] in names]
+    assert len(local) == len(names)
     assert [each for each in local if each[1:] != ("0", "0")] == []
+
+
+def window_kernels(dtype, sizes):
+    """The widest tiles and the longest strips, with much before and after them."""
+    g, rank = Net(dtype=dtype, opset=20), len(sizes)
+    x = g.input(["batch", 64, *sizes])
+
+    def around(layer):
+        g.keep(g("Gelu", g("Add", g.bn(layer(g.silu(g.bn(x, 64))), 64), x)))
+
+    def keeping_size(taps):
+        return {"kernel_shape": [taps] * rank, "pads": [taps // 2] * 2 * rank}
+
+    for op, taps, groups in ("Conv", 3, 1), ("ConvTranspose", 3, 1), ("Conv", 3, 64), ("Conv", 11, 64):
+        around(
+            partial(
+                g.conv, inputs=64, outputs=64, kernel=[taps] * rank, op=op, group=groups, **keeping_size(taps)
+            )
+        )
+    for op in "MaxPool", "AveragePool":
+        around(partial(g, op, **keeping_size(3)))
+    return bnlab.compile(g.proto).source("cuda")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "arch"),
+    [
+        pytest.param(
+            dtype, sizes, arch, marks=[pytest.mark.slow] * (number > 0), id=f"{dtype}-{len(sizes)}d-{arch}"
+        )
+        for number, (dtype, sizes) in enumerate(
+            [
+                (FLOAT32, (14, 14)),
+                (FLOAT16, (14, 14)),
+                (BFLOAT16, (200,)),
+                (FLOAT32, (8, 8, 8)),
+                (FLOAT64, ("d", "h", "w")),
+            ]
+        )
+        for arch in (75, 90)
+    ],
+)
+def test_convolution_and_pooling_spill_nothing(dtype, sizes, arch):
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
+    built = nvrtc.build(window_kernels(dtype, sizes), f"sm_{arch}", options=["--ptxas-options=-v"])
+    assert "warning" not in built.log
+    names = set(re.findall(r"\.entry (\w+)", built.ptx))
+    assert {"conv_tiles", "conv_split", "conv_transpose_tiles", "depthwise", "max_pool"} <= {
+        name.rpartition("_")[0] for name in names
+    }
+    assert_in_registers(built.log, names)
+    assert not re.search(r"\b(atom|red)\.", built.ptx)

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 
 import bnlab
-from bnlab.dtypes import FLOAT32, FLOATS
+from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
 from bnlab.errors import InputError, ModelError
 from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
 from tests.compile.graphs import assert_close
-from tests.compile.windows import Net, blocks, geometries, in_torch
+from tests.compile.test_cnns import assert_within, in_float64
+from tests.compile.test_standalone import nvcc, run
+from tests.compile.windows import Net, blocks, geometries, in_torch, odd_operands
+
+SLOW = pytest.mark.slow
 
 
 @pytest.fixture
@@ -31,9 +35,26 @@ def test_random_geometries(backend, plain, checked):
     check(geometries(seed=0), backend, plain)
 
 
+@SLOW
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_more_random_geometries(backend, plain, dtype, checked):
+    check(geometries(1 + FLOATS.index(dtype), 4 if dtype == FLOAT32 else 1, dtype), backend, plain)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [FLOAT32, BFLOAT16, pytest.param(FLOAT16, marks=SLOW), pytest.param(FLOAT64, marks=SLOW)],
+    ids=str,
+)
 def test_the_blocks_of_cnns(backend, dtype, checked):
-    check(blocks(dtype), backend)
+    plan = check(blocks(dtype), backend).plan
+    if backend != "cpu":  # every elementwise node is part of a window's kernel
+        heads = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool"}
+        assert all(heads.intersection(step.operators) for step in plan)
+
+
+def test_odd_operands(backend, checked):
+    check(odd_operands(), backend)
 
 
 def test_long_sums_and_many_tiles(backend):
@@ -169,3 +190,26 @@ def test_cuda_layers_that_differ_only_in_size_share_a_kernel():
         return bnlab.compile(g.model(x)).source("cuda").count("__global__")
 
     assert kernels((64, 3, 1), (96, 1, 2), (200, 5, 1), (70, 3, 3)) == kernels((64, 3, 1))
+
+
+@SLOW
+def test_standalone_cuda_compiles(tmp_path):
+    g = Net()
+    y = g("Relu", g.bn(g.same(g.input(["batch", 64, "height", 9]), 64, 8), 8))
+    y = g.conv(g("MaxPool", y, kernel_shape=[2, 2]), 8, 4, (2, 2), "ConvTranspose", strides=[2, 2])
+    made = bnlab.generate(g.model(y), tmp_path)
+    nvcc(tmp_path, "-c", "-Werror=all-warnings", made.main)
+
+
+@pytest.mark.gpu
+def test_standalone_cuda_checks_itself(tmp_path, plain):
+    nvcc(tmp_path, "-arch=native", bnlab.generate(blocks().proto, tmp_path, plain=plain).main)
+    result = run(tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@SLOW
+@pytest.mark.parametrize(("name", "shape"), [("cls", (2, 3, 41, 77)), ("det", (1, 3, 64, 96))])
+def test_trained_files(cnn_files, cuda_backend, plain, name, shape, rng):
+    path, x = cnn_files / f"paddle-ocr-{name}/model.onnx", rng.uniform(-1, 1, shape).astype(FLOAT32)
+    assert_within(bnlab.compile(path, backend=cuda_backend, plain=plain, poison=True)(x), in_float64(path, x))

@@ -115,6 +115,17 @@ def blocks(dtype=np.float32):
     return g
 
 
+def odd_operands():
+    """Operands around a window that are transposed, broadcast along any axis, or known only at run time."""
+    g = Net(2)
+    for groups in 1, 6:
+        x = g("Mul", g("Transpose", g.data(2, 7, 5, 6), perm=[0, 3, 1, 2]), g.random(7, 1))
+        g.keep(g("Add", g("Mul", g.same(x, 6, 6, group=groups), g.data(2, 1, 1, 5)), g.random(1)))
+    x = g("BatchNormalization", g.data(1, 6, 4, 5), *map(g.fed, g.statistics(6)))
+    g.keep(g("BatchNormalization", g.same(x, 6, 9, fed=True), *map(g.fed, g.statistics(9))))
+    return g
+
+
 def in_torch(proto, *inputs):
     """The outputs, in float64."""
     values = {each.name: numpy_helper.to_array(each) for each in proto.graph.initializer}
@@ -193,6 +204,7 @@ _OPERATORS = {
     "BatchNormalization": lambda x, scale, bias, mean, var, **_: F.batch_norm(
         x, mean, var, scale, bias, eps=float(np.float32(1e-5))
     ),
+    "Transpose": lambda x, perm: x.permute(perm),
     "Relu": torch.relu,
     "Sigmoid": torch.sigmoid,
     "HardSwish": F.hardswish,

@@ -241,17 +241,17 @@ def _strips(layer: _Layer) -> Strategy:
     short = work.window[0].taps <= _STRIP_TAPS and not layer.transposed
     # Along the last axis, a strip would keep neighbouring threads from reading neighbouring values.
     strip = _STRIP if short and others and rows != 1 else 1
-    sizes = layer.sizes
+    sizes, steps = layer.sizes, layer.steps
     if isinstance(work, Pool):
         kind = "max_pool" if work.largest else "average_pool"
         if not work.largest and work.counts_padding:
             sizes |= layer.per_axis({"end_pad_$": [axis.after for axis in work.window]})
     else:
-        kind, sizes["F"] = "depthwise", layer.filters
+        kind, steps["F"] = "depthwise", layer.filters
     kernel, text = layer.reader()
     plane = product(layer.x.shape[2:])
     text.update(
-        layer.writer(kernel), kind=kind, steps=layer.steps, strip=strip, taps=layer.taps, short=short,
+        layer.writer(kernel), kind=kind, steps=steps, strip=strip, taps=layer.taps, short=short,
         counts_padding=isinstance(work, Pool) and work.counts_padding,
         may_be_empty=not isinstance(plane, int) or plane == 0,
     )  # fmt: skip

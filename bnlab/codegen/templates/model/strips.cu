@@ -31,7 +31,7 @@
 {% set unrolls = {False: "" if taps <= 9 and not transposed else " 1", True: "" if short else " 4"} %}
 {% set results = "largest" if kind == "max_pool" else "sums" %}
 {% if kind == "max_pool" %}
-  const Real LOWEST = -1e308 * 10;  // minus infinity
+  const Real LOWEST = -__int_as_float(0x7f800000);  // minus infinity
   Real largest[STRIP] = {{ "{" ~ (["LOWEST"] * strip) | join(", ") ~ "}" }};
 {% else %}
   Real sums[STRIP] = {}{{ ", totals[STRIP] = {}" if long }};
