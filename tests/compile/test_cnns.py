@@ -91,11 +91,11 @@ def check(module, export, batches, folder):
         pytest.param(name, export, marks=[SLOW] * (name != "mnist_cnn"))
         for name in (*CNNS, *UNTUNED)
         for export in ([bnlab.export] if name in UNTUNED else [bnlab.export, default_export])
-        if name != "resnet18"  # the trained one stands for it
+        if name not in ("resnet18", "resnext26")  # the trained one and ShuffleNet stand for these
     ],
 )
 def test_the_zoos_networks(name, export, tmp_path, rng):
-    batches = [torch.from_numpy(rng.standard_normal((n, *IMAGES[name]), np.float32)) for n in (1, 3)]
+    batches = [torch.from_numpy(rng.standard_normal((n, *IMAGES[name]), np.float32)) for n in (1, 2)]
     check(cnns.build(name), export, batches, tmp_path)
 
 
