@@ -9,6 +9,7 @@ from typing import Literal, cast
 
 import numpy as np
 
+from bnlab.codegen.arena import Life, place
 from bnlab.codegen.expr import (
     Expr,
     Printer,
@@ -18,7 +19,6 @@ from bnlab.codegen.expr import (
     conditions_of,
     equal,
     evaluate,
-    named,
     round_up,
     select,
     symbol,
@@ -208,23 +208,23 @@ class Program:
     def scratch(self) -> tuple[dict[Buffer, Size], Size]:
         """The byte offset of each scratch buffer in one arena, and the arena's size.
 
-        A buffer takes no room when no strategy that uses it is picked.
+        A buffer takes room from its first step to its last, and none if no strategy that uses it is picked.
         """
         needed: dict[Buffer, list[Size]] = {buffer: [] for buffer in self._buffers("scratch")}
-        for step in self.steps:
+        steps: dict[Buffer, list[int]] = {buffer: [] for buffer in needed}
+        for number, step in enumerate(self.steps):
             unclaimed: Size = 1
             for guard, strategy in step.reachable():
                 picked = all_of(unclaimed, guard)
                 unclaimed = all_of(unclaimed, equal(guard, 0))
                 for buffer in {a for launch in strategy.launches for a in launch.args if a in needed}:
                     needed[cast(Buffer, buffer)].append(picked)
-        offsets: dict[Buffer, Size] = {}
-        end: Size = 0
+                    steps[cast(Buffer, buffer)].append(number)
+        lives = {}
         for buffer, picks in needed.items():
-            offsets[buffer] = end
-            size = round_up(buffer.size * buffer.dtype.itemsize, SCRATCH_ALIGNMENT)
-            end = named(f"{buffer.name}_end", end + select(any_of(*picks), size, 0))
-        return offsets, end
+            size = select(any_of(*picks), round_up(buffer.size * buffer.dtype.itemsize, SCRATCH_ALIGNMENT), 0)
+            lives[buffer] = Life(buffer.name, size, steps[buffer][0], steps[buffer][-1])
+        return place(lives)
 
     def decided(self, symbols: Mapping[str, int], forced: str | None = None) -> Program:
         """This program with one strategy a step: those that run for these sizes and facts."""

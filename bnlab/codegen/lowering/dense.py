@@ -56,7 +56,7 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
         cost = rows * sum(layer["k"] * layer["n"] for layer in layers)
         tasks = tasks_for(ceil_div(rows, _ROW_UNIT) * parts, cost, _PRODUCTS_PER_TASK)
         text.update(unit=_ROW_UNIT, part=_COLUMN_PART, parts=parts)
-        headers += ["sums.h", "model/panels.h"]
+        headers += ["sums.h", "model/multiply_add.h", "model/panels.h"]
         launch = kernel.launch("dense.cpp", label, tasks, headers=headers, **text)
         why = "constant weights, packed ahead for register tiles"
     if len(layers) > 1:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bnlab.codegen.operators.dims import dense_strides, is_static, product
-from bnlab.codegen.operators.work import Map, Node, Normalize, Product, Slide, Tensor, Train, Work
+from bnlab.codegen.operators.work import Convolve, Map, Node, Normalize, Product, Slide, Tensor, Train, Work
+from bnlab.codegen.program import Target
+from bnlab.dtypes import compute_type
 
 MAX_STAGES = 12
 MAX_LAYERS = 8
@@ -58,17 +60,6 @@ class Group:
     def nodes(self) -> tuple[Node, ...]:
         return tuple(dict.fromkeys(work.node for work in self.work))
 
-    @property
-    def writes(self) -> tuple[Tensor, ...]:
-        return self.out, *self.head.outputs[1:]
-
-    @property
-    def reads(self) -> list[Tensor]:
-        """The memory that the group loads from."""
-        inside = {work.out for work in self.work}
-        used = (operand.tensor.memory for work in self.work for operand in work.operands)
-        return [tensor for tensor in dict.fromkeys(used) if tensor not in inside]
-
 
 def _read_by(work: Work) -> list[Tensor]:
     return [operand.tensor.memory for operand in work.operands]
@@ -90,7 +81,7 @@ def is_small(work: Work) -> bool:
     return is_static(sizes) and all(size <= MAX_CHAIN_WIDTH for size in sizes)
 
 
-def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool, windows: bool) -> list[Group]:
+def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool, target: Target) -> list[Group]:
     """The work that `outputs` need, in an order that can run. Unfused, a group is one node."""
     readers = Counter(tensor.memory for tensor in outputs)
     needed, consumed = [], set[Tensor]()
@@ -109,7 +100,7 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool, windows: 
             maker = makers.get(operand.tensor)
             if maker and item not in claimed and (fuse or item.node is maker.head.node):
                 stages = _stages_after(maker.out, needed[position : position + MAX_STAGES], readers)
-                if stages and not claimed.keys() & stages and _accepts(maker, stages, consumed, windows):
+                if stages and not claimed.keys() & stages and _accepts(maker, stages, consumed):
                     claimed.update(dict.fromkeys(stages, maker))
         if maker := claimed.get(item):
             assert isinstance(item, Map | Normalize)
@@ -119,8 +110,7 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool, windows: 
         makers[item.out] = maker or Group(item)
     if fuse:
         _chain_layers(makers, readers)
-    if fuse and windows:
-        _add_prologues(makers, readers)
+        _feed_windows(makers, readers, target)
     return list(makers.values())
 
 
@@ -145,19 +135,17 @@ def _stages_after(value: Tensor, following: Sequence[Work], readers: Counter[Ten
     return []
 
 
-def _accepts(maker: Group, stages: list[Work], consumed: set[Tensor], windows: bool) -> bool:
+def _accepts(maker: Group, stages: list[Work], consumed: set[Tensor]) -> bool:
     head = maker.head
     if len(maker.stages) + len(stages) > MAX_STAGES or head.out.dtype != head.operands[0].tensor.dtype:
         return False
     if isinstance(stages[0], Normalize):
-        return isinstance(head, Product | Slide) and (windows or not isinstance(head, Slide))
+        return isinstance(head, Product | Slide)
     if isinstance(head, Train):
         # The statistics' readers may come before the group's new place.
         fits = fits_batch_norm([*(stage.work for stage in maker.stages), *stages])
         return fits and not consumed.intersection(head.outputs[1:])
-    return isinstance(head, Map | Normalize | Product) or (
-        isinstance(head, Slide) and (windows or stages[0].node is head.node)
-    )
+    return isinstance(head, Map | Normalize | Product | Slide)
 
 
 def fits_batch_norm(stages: Sequence[Work]) -> bool:
@@ -171,14 +159,27 @@ def fits_batch_norm(stages: Sequence[Work]) -> bool:
     return not rest
 
 
-def _add_prologues(makers: dict[Tensor, Group], readers: Counter[Tensor]) -> None:
-    """Elementwise work whose one reader is a window, as BN and ReLU are in DenseNet, needs no pass."""
+def _feed_windows(makers: dict[Tensor, Group], readers: Counter[Tensor], target: Target) -> None:
+    """Work whose one reader is a window may be done as that loads its input, and then needs no pass."""
     for layer in list(makers.values()):
-        x = layer.head.operands[0].tensor
-        if isinstance(layer.head, Slide) and readers[x] == 1 and (source := makers.get(x)):
-            same_type = all(each.tensor.dtype == x.dtype for each in source.head.operands[:1])
-            if isinstance(source.head, Map | Normalize) and same_type:
-                layer.prologue = makers.pop(x)
+        work, x = layer.head, layer.head.operands[0].tensor
+        if not (isinstance(work, Slide) and readers[x] == 1 and (source := makers.get(x))):
+            continue
+        if source.head.operands[0].tensor.dtype != x.dtype or (target == "cpp" and not work.reads_last):
+            continue
+        if isinstance(source.head, Map | Normalize):
+            layer.prologue = makers.pop(x)
+        elif target == "cpp" and work.is_channelwise and _is_pointwise(source):
+            layer.before = makers.pop(x)
+
+
+def _is_pointwise(layer: Group) -> bool:
+    """Whether this is a 1 x 1 convolution that can read its input where it lies."""
+    work = layer.head
+    if not isinstance(work, Convolve) or layer.prologue or work.out.dtype != compute_type(work.out.dtype):
+        return False
+    usual = work.reads_last and work.groups == 1 and not work.transposed
+    return usual and all(axis.is_identity for axis in work.window)
 
 
 def _chain_layers(makers: dict[Tensor, Group], readers: Counter[Tensor]) -> None:

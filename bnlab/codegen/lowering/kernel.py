@@ -82,7 +82,7 @@ class KernelBuilder:
         cuda = self.context.target == "cuda"
         real = compute_type(self.dtype)
         function = render.function(
-            f"model/{template}",
+            template if "/" in template else f"model/{template}",
             name,
             headers=headers,
             parameters=parameters if cuda else [*parameters, "long long task", "long long tasks"],

@@ -1,15 +1,15 @@
-"""Gives tensors their buffers. An intermediate's buffer is used again once its last reader has run."""
+"""Gives tensors their buffers."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.work import Convolve, Normalize, Product, Tensor, Train, Work
 from bnlab.codegen.program import Buffer
 from bnlab.dtypes import DType
 
+_CACHE_LINE = 64
 _ROLES = {
     "Gemm": "bias",
     "Conv": "bias",
@@ -48,7 +48,6 @@ class Memory:
         )
         owners = (tensor.memory for tensor in (*inputs, *outputs))
         self._buffers = dict(zip(owners, (*self.inputs, *self.outputs), strict=True))
-        self._free: dict[tuple[DType, Size], list[Buffer]] = defaultdict(list)
         self._roles: dict[Tensor, str] = {}
         self._made = Counter[str]()
 
@@ -57,8 +56,6 @@ class Memory:
         if owner not in self._buffers:
             if owner.value is not None:
                 self._buffers[owner] = self.constant(self._roles.get(owner, "data"), owner.value)
-            elif free := self._free[owner.dtype, owner.size]:
-                self._buffers[owner] = free.pop()
             else:
                 self._buffers[owner] = Buffer(
                     self._name(self._roles.get(owner, "intermediate")), owner.dtype, owner.size, "scratch"
@@ -69,14 +66,14 @@ class Memory:
         """A new buffer for one of these tensors will be named for its role."""
         self._roles.update(zip((tensor.memory for tensor in tensors), roles, strict=False))
 
-    def constant(self, role: str, data: np.ndarray) -> Buffer:
-        flat = np.concatenate([data.reshape(-1), np.zeros(self._padding, data.dtype)])
+    def constant(self, role: str, data: np.ndarray, dtype: DType | None = None) -> Buffer:
+        """A dense copy, which starts on a cache line so that no vector straddles two."""
+        dtype = data.dtype if dtype is None else dtype
+        size = (data.size + self._padding) * dtype.itemsize
+        room = np.zeros(size + _CACHE_LINE, np.uint8)
+        flat = room[-room.ctypes.data % _CACHE_LINE :][:size].view(dtype)
+        flat[: data.size].reshape(data.shape)[...] = data
         return Buffer(self._name(role), flat.dtype, flat.size, "constant", flat)
-
-    def release(self, tensor: Tensor) -> None:
-        buffer = self._buffers.get(tensor)
-        if buffer and buffer.role == "scratch":
-            self._free[tensor.dtype, tensor.size].append(self._buffers.pop(tensor))
 
     def _name(self, role: str) -> str:
         self._made[role] += 1

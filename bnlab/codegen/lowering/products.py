@@ -59,7 +59,6 @@ def strategies(group: Group, context: Context) -> tuple[Strategy, ...]:
     if group.stages:
         first = Term("Epilogue", "{0}", (Operand.over(work.out, out.shape),), ("product",))
         launches += [*epilogue.prepare, elementwise.launch([first, *epilogue.terms], out, context)]
-        memory.release(work.out)
     large = all_of(m * k * n >= _LIBRARY_FROM[context.target])
     return Strategy(
         "library", "a large product goes to BLAS or cuBLAS", tuple(launches), preferred=large

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from bnlab.codegen.expr import Expr
 from bnlab.codegen.lowering import (
     copies,
+    cpu_windows,
     cuda_windows,
     dense,
     elementwise,
@@ -14,6 +15,7 @@ from bnlab.codegen.lowering import (
     reductions,
     resampling,
 )
+from bnlab.codegen.lowering.channels_last import channels_last
 from bnlab.codegen.lowering.formula import formula_of
 from bnlab.codegen.lowering.fusion import Group, fits_batch_norm, group
 from bnlab.codegen.lowering.kernel import Context
@@ -62,10 +64,11 @@ def schedule(
     plain: bool = False,
 ) -> Schedule:
     """`library` allows BLAS and cuBLAS for large matrix products. `plain` rules out that and fusion."""
+    if target == "cpp" and not plain and any(isinstance(item, Slide) for item in work):
+        work, outputs = channels_last(work, outputs)
     work, outputs = _with_own_memory(work, outputs)
-    groups = group(work, outputs, fuse and not plain, windows=target == "cuda")
+    groups = group(work, outputs, fuse and not plain, target)
     context = Context(target, Memory(inputs, outputs, padding=8 if target == "cpp" else 0), library)
-    last_use = {tensor: each for each in groups for tensor in (*each.writes, *each.reads)}
     steps = []
     for each in groups:
         title = " + ".join(node.op_type for node in each.nodes)
@@ -74,9 +77,6 @@ def schedule(
         strategies = (plain_strategies if plain else _strategies)(each, context)
         nodes = tuple(node.name for node in each.nodes)
         steps.append(Step(title, strategies, nodes, formula_of(each, context.memory)))
-        for tensor in (*each.writes, *each.reads):
-            if last_use[tensor] is each:
-                context.memory.release(tensor)
     program = Program(target, context.memory.inputs, context.memory.outputs, tuple(steps), tuple(sizes))
     return Schedule(program, tuple(groups))
 
@@ -87,10 +87,8 @@ def _strategies(each: Group, context: Context) -> tuple[Strategy, ...]:
             return elementwise.strategies(each, context)
         case Normalize() if not fits_batch_norm([stage.work for stage in each.stages]):
             return elementwise.strategies(each, context)
-        case Slide() if context.target == "cuda":
-            return cuda_windows.strategies(each, context)
         case Slide():
-            return plain_strategies(each, context)
+            return (cuda_windows if context.target == "cuda" else cpu_windows).strategies(each, context)
         case Normalize() | Train():
             return normalization.strategies(each, context)
         case Resample():

@@ -139,6 +139,11 @@ class Slide(Work):
     # The CPU's layout pass moves the channels last: in the result, and as a rule in the first operand.
     reads_last: bool = field(default=False, kw_only=True)
 
+    @property
+    def is_channelwise(self) -> bool:
+        """Whether each channel of the result depends on that channel of the input alone."""
+        return True
+
 
 @dataclass(frozen=True, eq=False)
 class Convolve(Slide):
@@ -146,6 +151,10 @@ class Convolve(Slide):
 
     groups: int
     transposed: bool = False
+
+    @property
+    def is_channelwise(self) -> bool:
+        return self.is_depthwise and not self.transposed
 
     @property
     def is_depthwise(self) -> bool:

@@ -1,15 +1,5 @@
 // A fully connected layer on weights packed in panels: K rows of two vectors each, one panel after another.
 
-template <class V> FORMULA V multiply_add(V a, V b, V sum) {
-#ifdef __FMA__  // by name, since GCC avoids it in running sums on some processors
-  if constexpr (LANES<V> == 8) asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  else asm("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  return sum;
-#else
-  return a * b + sum;
-#endif
-}
-
 // ROWS x COLUMNS sums stay in registers. finish(row, column, sums, count) gets them a vector at a time.
 template <class V, int K, int STRIDE, int ROWS, int COLUMNS, class T, class Real, class Finish>
 FORMULA void tile(const T* x, const Real* panel, long long row, long long column, Finish finish) {
