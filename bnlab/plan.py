@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bnlab.codegen import render
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.schedule import Schedule
-from bnlab.codegen.operators.work import Map, Normalize, Product, Train, Work
+from bnlab.codegen.operators.work import Convolve, Normalize, Pool, Product, Slide, Train
 from bnlab.codegen.program import Launch, Program, Step
 from bnlab.codegen.tracer import Traced
 from bnlab.show import Code, Displayable, Document, Table, Text
@@ -39,7 +39,7 @@ class PlanStep:
         """This step's kernels, in the back end's language. Their helpers are in `Model.source`."""
         launches = (launch for _, strategy in self._step.reachable() for launch in strategy.launches)
         kernels = {launch.function for launch in launches if isinstance(launch, Launch)}
-        text = render.definitions(self._program, kernels) or "// BLAS does this step, so it has no kernel."
+        text = render.definitions(self._program, kernels) or f"// No kernel: {self.choices[0].why}."
         return Code(f"{text}\n", self._program.target)
 
 
@@ -56,7 +56,6 @@ class Plan(Displayable):
     @classmethod
     def of(cls, backend: str, inputs: str, traced: Traced, schedule: Schedule, program: Program) -> "Plan":
         """`program` is the schedule's own, or that with its strategies decided."""
-        makers = {tensor: work for work in traced.work for tensor in work.outputs}
         steps = []
         for group, step in zip(schedule.groups, program.steps, strict=True):
             choices = []
@@ -66,8 +65,7 @@ class Plan(Displayable):
                 )
                 choices.append(Choice(each.name, each.why, tuple(kernels)))
             operators = tuple(node.op_type for node in group.nodes)
-            source = makers.get(group.head.operands[0].tensor.memory)
-            fusion = "" if step.strategies[0].name == "plain" else _fusion(group, source)
+            fusion = "" if step.strategies[0].name == "plain" else _fusion(group)
             steps.append(PlanStep(operators, step.nodes, fusion, tuple(choices), step.formula, program, step))
         return cls(
             backend, inputs, tuple(steps), tuple(map(str, traced.ahead)), tuple(map(str, traced.views))
@@ -107,13 +105,24 @@ def _listing(title: str, nodes: tuple[str, ...]) -> Text | None:
     return Text(f"{title}: {', '.join(nodes[:_LISTED])}{rest}.", "muted") if nodes else None
 
 
-def _fusion(group: Group, source: Work | None) -> str:
-    """`source` is the work that made the group's first input."""
-    if len(group.nodes) == 1:
-        if isinstance(group.head, Normalize) and isinstance(source, Product | Map):
-            return "not an epilogue: that takes fuse=True and a matrix product with no other reader"
-        return "the batch's own statistics" if isinstance(group.head, Train) else ""
-    if isinstance(group.head, Product):
-        has_bn = any(isinstance(work, Normalize) for work in group.work)
-        return "fused: BN, in centred form, is the product's epilogue" if has_bn else "fused into the product"
-    return "fused: each value has one reader, so it stays in registers"
+def _fusion(group: Group) -> str:
+    """What was fused, and what kept the rest out."""
+    head, lines = group.head, []
+    if group.prologue:
+        operators = " + ".join(node.op_type for node in group.prologue.nodes)
+        lines.append(f"fused: {operators} is done on the input as it is loaded")
+    if any(stage.work.node is not head.node for stage in group.stages) or group.before:
+        kind = (
+            "convolution" if isinstance(head, Convolve) else "pool" if isinstance(head, Pool) else "product"
+        )
+        if not isinstance(head, Product | Slide):
+            lines.append("fused: each value's readers are in this kernel, so it stays in registers")
+        elif any(isinstance(stage.work, Normalize) for layer in group.layers for stage in layer.stages):
+            lines.append(f"fused: BN, in centred form, is the {kind}'s epilogue")
+        else:
+            lines.append(f"fused into the {kind}")
+    if group.obstacle:
+        lines.append(f"not an epilogue: {group.obstacle}")
+    elif isinstance(head, Train) and not lines:
+        lines.append("the batch's own statistics")
+    return "\n".join(lines)

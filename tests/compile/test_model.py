@@ -9,6 +9,7 @@ import pytest
 
 import bnlab
 from bnlab import BnlabError
+from bnlab.codegen.expr import evaluate
 from bnlab.codegen.tracer import Graph
 from bnlab.model import MAX_SIGNATURES
 from bnlab.runtime import cache
@@ -150,7 +151,7 @@ def test_a_value_with_another_reader_is_stored_and_dead_nodes_are_dropped():
     g("Tanh", product)
     proto = g.model(g.bn(product, 4), product)
     assert steps(proto) == ["Gemm", "BatchNormalization"]
-    assert "no other reader" in bnlab.compile(proto).plan[1].fusion
+    assert "its input has other readers" in bnlab.compile(proto).plan[1].fusion
 
 
 def test_outputs_alias_nothing_and_inputs_are_left_alone(backend, plain):
@@ -188,7 +189,8 @@ def test_a_deep_graph_needs_few_buffers_and_kernels():
     program = Graph(g.model(x)).trace().schedule("cpp", fuse=True, library=False).program
     assert len(program.steps) == 1400
     assert len(program.functions) < 10
-    assert len({buffer for buffer in program.scratch[0] if buffer.name.startswith("intermediate")}) == 2
+    rows = 1 << 16
+    assert evaluate(program.scratch[1], {"n0": rows, "cache_bytes": 1 << 25}) < 2.1 * rows * 4 * 4
 
 
 def test_local_functions_are_inlined():

@@ -230,7 +230,6 @@ def _implicit_gemm(layer: _Layer, groups: int) -> tuple[Strategy, ...]:
     second = layer.launch(
         kernel, "conv_finish.cu", "conv_finish", grid, THREADS, shape, **layer.writer(kernel)
     )
-    memory.release(partial)
     why = "an implicit GEMM with too few tiles to fill the GPU, so several blocks share each sum"
     few = all_of(tiles(_PIXELS) * phases < SMS)
     return Strategy("split", why, (*layer.prepare, first, second), possible=few), whole

@@ -35,6 +35,7 @@ class Group:
     stages: list[Stage] = field(default_factory=list)
     before: Group | None = None
     prologue: Group | None = None
+    obstacle: str = ""  # why an elementwise head didn't join the group that makes its input
 
     @property
     def out(self) -> Tensor:
@@ -96,18 +97,24 @@ def group(work: Sequence[Work], outputs: Sequence[Tensor], fuse: bool, target: T
     makers: dict[Tensor, Group] = {}
     claimed: dict[Work, Group] = {}
     for position, item in enumerate(needed):
-        for operand in item.operands:
-            maker = makers.get(operand.tensor)
-            if maker and item not in claimed and (fuse or item.node is maker.head.node):
-                stages = _stages_after(maker.out, needed[position : position + MAX_STAGES], readers)
-                if stages and not claimed.keys() & stages and _accepts(maker, stages, consumed):
+        obstacles = []
+        for tensor in _read_by(item) if isinstance(item, Map | Normalize) else ():
+            if (maker := makers.get(tensor)) and item not in claimed:
+                stages = _stages_after(tensor, needed[position : position + MAX_STAGES], readers)
+                if not (fuse or item.node is maker.head.node):
+                    obstacles.append("fuse=False")
+                elif not stages or claimed.keys() & stages:
+                    obstacles.append(_why_not_a_stage(item, tensor, readers))
+                elif obstacle := _refusal(maker, stages, consumed):
+                    obstacles.append(obstacle)
+                else:
                     claimed.update(dict.fromkeys(stages, maker))
         if maker := claimed.get(item):
             assert isinstance(item, Map | Normalize)
             on_chip = {each.out for each in maker.work}
             slot = next(i for i, tensor in enumerate(_read_by(item)) if tensor in on_chip)
             makers.pop(maker.out).stages.append(Stage(item, slot))
-        makers[item.out] = maker or Group(item)
+        makers[item.out] = maker or Group(item, obstacle=obstacles[0] if obstacles else "")
     if fuse:
         _chain_layers(makers, readers)
         _feed_windows(makers, readers, target)
@@ -122,7 +129,7 @@ def _stages_after(value: Tensor, following: Sequence[Work], readers: Counter[Ten
         if not (reads := [operand for operand in item.operands if operand.tensor.memory in unread]):
             continue
         if not isinstance(item, Map | Normalize) or item.out.dtype != value.dtype:
-            break  # a cast has to round, so it is never fused
+            break
         if not all(operand.tensor in unread and operand.fills(item.out.shape) for operand in reads):
             break
         if isinstance(item, Normalize) and (stages or reads != [item.operands[0]]):
@@ -135,17 +142,35 @@ def _stages_after(value: Tensor, following: Sequence[Work], readers: Counter[Ten
     return []
 
 
-def _accepts(maker: Group, stages: list[Work], consumed: set[Tensor]) -> bool:
+def _why_not_a_stage(item: Work, value: Tensor, readers: Counter[Tensor]) -> str:
+    if readers[value] > 1:
+        return "its input has other readers"
+    if item.out.dtype != value.dtype:
+        return "a cast has to round"
+    return "it reads its input reshaped, reordered or broadcast"
+
+
+def _refusal(maker: Group, stages: list[Work], consumed: set[Tensor]) -> str:
+    """Why `maker` can't take these stages, or nothing if it can."""
     head = maker.head
-    if len(maker.stages) + len(stages) > MAX_STAGES or head.out.dtype != head.operands[0].tensor.dtype:
-        return False
+    if len(maker.stages) + len(stages) > MAX_STAGES:
+        return f"a kernel takes at most {MAX_STAGES} stages"
+    if head.out.dtype != head.operands[0].tensor.dtype:
+        return "a cast has to round"
     if isinstance(stages[0], Normalize):
-        return isinstance(head, Product | Slide)
+        return (
+            "" if isinstance(head, Product | Slide) else "BN follows only a product, a convolution or a pool"
+        )
     if isinstance(head, Train):
-        # The statistics' readers may come before the group's new place.
+        if consumed.intersection(head.outputs[1:]):  # their readers may come before the group's new place
+            return "the batch's statistics are read too"
         fits = fits_batch_norm([*(stage.work for stage in maker.stages), *stages])
-        return fits and not consumed.intersection(head.outputs[1:])
-    return isinstance(head, Map | Normalize | Product | Slide)
+        return "" if fits else "BN in training takes only a residual and an activation"
+    return (
+        ""
+        if isinstance(head, Map | Normalize | Product | Slide)
+        else f"{head.node.op_type} takes no epilogue"
+    )
 
 
 def fits_batch_norm(stages: Sequence[Work]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bnlab.codegen.expr import Size
 from bnlab.codegen.operators.work import Convolve, Normalize, Product, Tensor, Train, Work
 from bnlab.codegen.program import Buffer
 from bnlab.dtypes import DType
@@ -48,11 +49,12 @@ class Memory:
         )
         owners = (tensor.memory for tensor in (*inputs, *outputs))
         self._buffers = dict(zip(owners, (*self.inputs, *self.outputs), strict=True))
+        self._homes: dict[Tensor, tuple[Tensor, Size]] = {}
         self._roles: dict[Tensor, str] = {}
         self._made = Counter[str]()
 
     def __getitem__(self, tensor: Tensor) -> Buffer:
-        owner = tensor.memory
+        owner = self._homes[tensor.memory][0] if tensor.memory in self._homes else tensor.memory
         if owner not in self._buffers:
             if owner.value is not None:
                 self._buffers[owner] = self.constant(self._roles.get(owner, "data"), owner.value)
@@ -61,6 +63,15 @@ class Memory:
                     self._name(self._roles.get(owner, "intermediate")), owner.dtype, owner.size, "scratch"
                 )
         return self._buffers[owner]
+
+    def place(self, part: Tensor, concat: Tensor, start: Size) -> None:
+        """`part` lies in `concat`, a (pixels, channels, 1) tensor, from channel `start` on."""
+        self._homes[part.memory] = self._homes.get(concat, (concat, 0))[0], start
+
+    def within(self, tensor: Tensor) -> tuple[Size, Size] | None:
+        """If `tensor` was placed: where it starts, and the distance from one of its pixels to the next."""
+        home = self._homes.get(tensor.memory)
+        return home and (home[1], home[0].shape[1])
 
     def assign_roles(self, tensors: Sequence[Tensor], roles: Sequence[str]) -> None:
         """A new buffer for one of these tensors will be named for its role."""

@@ -16,6 +16,7 @@ from bnlab.codegen.lowering import (
     resampling,
 )
 from bnlab.codegen.lowering.channels_last import channels_last
+from bnlab.codegen.lowering.concats import place_parts, with_shared_prefixes
 from bnlab.codegen.lowering.formula import formula_of
 from bnlab.codegen.lowering.fusion import Group, fits_batch_norm, group
 from bnlab.codegen.lowering.kernel import Context
@@ -64,11 +65,17 @@ def schedule(
     plain: bool = False,
 ) -> Schedule:
     """`library` allows BLAS and cuBLAS for large matrix products. `plain` rules out that and fusion."""
-    if target == "cpp" and not plain and any(isinstance(item, Slide) for item in work):
+    fuse = fuse and not plain
+    has_windows = not plain and any(isinstance(item, Slide) for item in work)
+    if fuse:
+        work = with_shared_prefixes(work)
+    if has_windows and target == "cpp":
         work, outputs = channels_last(work, outputs)
     work, outputs = _with_own_memory(work, outputs)
-    groups = group(work, outputs, fuse and not plain, target)
+    groups = group(work, outputs, fuse, target)
     context = Context(target, Memory(inputs, outputs, padding=8 if target == "cpp" else 0), library)
+    if fuse and has_windows and target == "cpp":
+        place_parts(groups, outputs, context.memory)
     steps = []
     for each in groups:
         title = " + ".join(node.op_type for node in each.nodes)

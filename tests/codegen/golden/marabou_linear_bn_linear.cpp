@@ -84,8 +84,6 @@ template <class V> FORMULA void carry(V& total, V& run) {
 }
 constexpr int PRODUCT_RUN = 256;  // a matrix product's terms in a run
 
-// A fully connected layer on weights packed in panels: K rows of two vectors each, one panel after another.
-
 template <class V> FORMULA V multiply_add(V a, V b, V sum) {
 #ifdef __FMA__  // by name, since GCC avoids it in running sums on some processors
   if constexpr (LANES<V> == 8) asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -95,6 +93,8 @@ template <class V> FORMULA V multiply_add(V a, V b, V sum) {
   return a * b + sum;
 #endif
 }
+
+// A fully connected layer on weights packed in panels: K rows of two vectors each, one panel after another.
 
 // ROWS x COLUMNS sums stay in registers. finish(row, column, sums, count) gets them a vector at a time.
 template <class V, int K, int STRIDE, int ROWS, int COLUMNS, class T, class Real, class Finish>

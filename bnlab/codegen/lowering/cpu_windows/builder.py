@@ -1,6 +1,7 @@
 """What the CPU's window kernels share: their boxes, each task's own memory, and the fused statements."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,14 @@ from bnlab.codegen.lowering.cpu_windows.boxes import Boxes
 from bnlab.codegen.lowering.epilogue import EpilogueWriter, Term, epilogue_of, headers_for
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import Context, KernelBuilder, tasks_for
-from bnlab.codegen.operators.dims import Shape
-from bnlab.codegen.operators.work import Slide, Tensor
+from bnlab.codegen.operators.dims import Shape, dense_strides
+from bnlab.codegen.operators.work import Operand, Slide, Tensor
 from bnlab.codegen.program import CPU_THREADS, Buffer, Launch
 from bnlab.dtypes import FLOAT32, compute_type
 
 _COST_PER_TASK = 1 << 16  # multiplications: about as long as it takes to hand work to a thread
 _BYTES = {"int": 4, "long long": 8, "Stretch": 24}
-_HEADERS = ("model/multiply_add.h", "cpu_windows/box.h", "cpu_windows/tiles.h")
+_HEADERS = ("sums.h", "model/multiply_add.h", "cpu_windows/box.h", "cpu_windows/tiles.h")
 
 
 class Layer:
@@ -30,6 +31,8 @@ class Layer:
         self.lanes = 32 // self.real.itemsize
         self.channels = _static(self.x.shape[-1 if self.work.reads_last else 1])
         self.outputs = _static(group.out.shape[-1])
+        self.source = group.layers[0].head.operands[0].tensor  # what the kernel loads
+        _, self.pitch = context.memory.within(self.source) or (0, self.source.shape[-1])
         self.prepare: list[Launch] = []
         self.prologue = self.terms_of(group.prologue) if group.prologue else []
         self.epilogue = self.terms_of(group)
@@ -60,14 +63,19 @@ class Layer:
 class WindowKernel(KernelBuilder):
     """Every size is an argument, so that layers that differ only in size share the kernel."""
 
-    def __init__(self, layer: Layer, boxes: Boxes, x: Tensor | None = None) -> None:
+    def __init__(self, layer: Layer, boxes: Boxes) -> None:
         super().__init__(layer.context, layer.group.out.dtype)
         self.layer, self.boxes = layer, boxes
         self._regions: list[str] = []
         self._task_bytes: Size = 0
+        memory = self.context.memory
         if not layer.prologue:
-            self.pointer(self.context.memory[x or layer.x], "x")
-        self.pointer(self.context.memory[layer.group.out], "y", written=True)
+            self.pointer(memory[layer.source], "x")
+            self.argument("x_pitch", layer.pitch)
+        self.pointer(memory[layer.group.out], "y", written=True)
+        start, pitch = memory.within(layer.group.out) or (0, layer.outputs)
+        self.argument("y_start", start)
+        self.argument("y_pitch", pitch)
         self.argument("channels", layer.channels)
         self.argument("outputs", layer.outputs)
         self.region("starts", "long long", boxes.tiles)
@@ -86,6 +94,12 @@ class WindowKernel(KernelBuilder):
         self.region("staged", "Real", self.boxes.pixels * room)
 
     def statements(self, terms: Sequence[Term], shape: Shape) -> list[str]:
+        def spaced(operand: Operand | None) -> Operand | None:
+            if operand and (place := self.context.memory.within(operand.tensor)):
+                return Operand(operand.tensor, dense_strides((*shape[:-1], place[1])))
+            return operand
+
+        terms = [replace(term, operands=tuple(map(spaced, term.operands))) for term in terms]
         return EpilogueWriter(self, shape, len(shape) - 1, any_size=True).statements(terms)
 
     def finish(self, method: str, parts: Size, cost: Size, *headers: str, **text: Any) -> Launch:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.codegen.expr import Size, round_up
+from bnlab.codegen.expr import Size
 from bnlab.codegen.host import c_double
 from bnlab.codegen.lowering.cpu_windows.boxes import Boxes, Cut
 from bnlab.codegen.lowering.cpu_windows.builder import Layer, WindowKernel, in_panels
@@ -29,7 +29,7 @@ def strategy(group: Group, context: Context) -> Strategy:
     pixels = (EXPANDED_PIXELS if group.before else PIXELS) // prod(min(a.stride, a.taps) for a in work.window)
     tiles = max(pixels // row.tile, 1)
     boxes = Boxes.of([Cut(Axis(batch, batch)), *map(Cut, outer), row], tiles, _WIDEST if outer else None)
-    kernel = WindowKernel(layer, boxes, group.layers[0].head.operands[0].tensor)
+    kernel = WindowKernel(layer, boxes)
     kernel.region("offsets", "int", taps)
     kernel.region("lengths", "long long", boxes.tiles)
     kernel.stages(2 * lanes)
@@ -68,7 +68,7 @@ def _tile(count: Size) -> int:
     """Eight results keep the multipliers busy. Fewer are better where they divide a row more evenly."""
     if not isinstance(count, int):
         return 8
-    return min(range(8, 0, -1), key=lambda tile: round_up(count, tile) * (tile + 1) / tile)
+    return min(range(8, 0, -1), key=lambda tile: -(-count // tile) * (tile + 1))
 
 
 def _pooling(work: Pool, kernel: WindowKernel) -> dict[str, Any]:
@@ -97,6 +97,6 @@ def _expand(before: Group, layer: Layer, kernel: WindowKernel, text: dict[str, A
     kernel.argument("depth", x.shape[-1])
     for name in "source_pixels", "source_starts", "places":
         kernel.region(name, "long long", kernel.boxes.pixels)
-    kernel.region("sums", "Real", kernel.boxes.pixels * 2 * layer.lanes)
+    kernel.region("sums", "Real", kernel.boxes.pixels * (2 * 2 * layer.lanes))
     text |= {"expansion": kernel.statements(layer.terms_of(before), before.out.shape), "odd": odd}
     return x.shape[-1]

@@ -42,11 +42,11 @@ def _launch(layer: Layer, work: Convolve, phase: Phase) -> Launch:
     boxes = Boxes.of(_cuts(layer, work, phase), ROWS)
     kernel, scattered = WindowKernel(layer, boxes), taps != 1 or planar
     kernel.pointer(layer.weights(work.operands[1].tensor, arrange), "weights")
-    room = 1 if planar else layer.channels if in_place else _room(layer.channels, lanes)
+    room = 1 if planar else layer.pitch if in_place else _room(layer.channels, lanes)
     sizes = {"groups": groups, "group_channels": inputs, "group_panels": max(vectors // 2, 1)}
     for name, size in (sizes | {"depth": taps * inputs, "room": room}).items():
         kernel.argument(name, size)
-    kernel.region("sums", "Real", boxes.tiles * 3 * lanes)
+    kernel.region("sums", "Real", boxes.tiles * (2 * 3 * lanes))
     if scattered:
         kernel.region("offsets", "int", taps * inputs)
     if not in_place:
@@ -81,7 +81,7 @@ def _cuts(layer: Layer, work: Convolve, phase: Phase) -> list[Cut]:
     batch = layer.x.shape[0]
     if work.transposed:
         places = zip(phase.window, layer.group.out.shape[1:-1], phase.first, phase.step, strict=True)
-        cuts = [Cut(axis, 1, *place) for axis, *place in places]
+        cuts = [Cut(axis, 1, results, first, step) for axis, results, first, step in places]
     elif work.reads_last and all(axis.is_identity for axis in work.window):
         pixels = product(layer.x.shape[:-1])
         return [Cut(Axis(pixels, pixels))]

@@ -25,7 +25,7 @@
     for (const Stretch* s = stretches; s < end; ++s)
       for (long long i = 0; i < s->pixels; ++i, ++sources) {
         source_pixels[sources] = s->from + i{{ " * %d" % step if step > 1 else "" }};
-        source_starts[sources] = source_pixels[sources] * depth, places[sources] = (s->to + i) * ROOM;
+        source_starts[sources] = source_pixels[sources] * x_pitch, places[sources] = (s->to + i) * ROOM;
       }
 {% endif %}
     for (long long front = begin * ROOM; front < stop * ROOM; front += ROOM) {
@@ -60,6 +60,10 @@
         for (long long tile = 0; tile < tiles; ++tile) {
           V sum[TILE];
           for (V& each : sum) each = splat<V>(Real({{ start }}));
+{% set long = taps > 256 and start == 0 %}
+{% if long %}
+          V total[TILE] = {};
+{% endif %}
 #pragma GCC unroll 1
           for (long long tap = 0; tap < TAPS; tap += ACROSS) {
             const Real* const line = staged + starts[tile] + offsets[tap] + (column - front);
@@ -76,7 +80,13 @@
               for (int i = 0; i < TILE; ++i)
                 if (const int k = e - i * STRIDE; k >= 0 && k < ACROSS) sum[i] = {{ combine }};
             }
+{% if long %}
+            for (int i = 0; tap % (32 * ACROSS) == 0 && i < TILE; ++i) carry(total[i], sum[i]);
+{% endif %}
           }
+{% if long %}
+          for (int i = 0; i < TILE; ++i) sum[i] += total[i];
+{% endif %}
           const auto each = [&](long long count) INLINE {
             const long long pixel = pixels[tile], length = lengths[tile];
 #pragma GCC unroll 8

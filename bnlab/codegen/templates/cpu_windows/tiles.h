@@ -55,12 +55,22 @@ template <int VECTORS, bool SCATTERED, class... Arguments> FORMULA int next_tile
   }
 }
 
+// Over very many runs, even their totals would drift. Those are kept `apart` values after the sums.
+template <class Real> RARE void carry_run(Real* sums, int vectors, long long apart, bool first, bool last) {
+  using V = decltype(load(sums));
+  for (; vectors--; sums += LANES<V>) {
+    V total = first ? V{} : load(sums + apart), run = load(sums);
+    carry(total, run);
+    store(sums + apart, total), store(sums, last ? total + run : run);
+  }
+}
+
 // Multiplies `rows` rows by a panel. finish(row, height, sums) gets the results of each tile as they come.
 // The depth goes in runs, so that a run of the panel stays in the first cache and rounding doesn't build up.
 template <int VECTORS, bool SCATTERED, class Real, class Finish>
 FORMULA void multiply_panel(const Real* a, const long long* starts, long long rows, const int* offsets, const Real* panel,
                             long long depth, Real* sums, Finish finish) {
-  constexpr int WIDTH = VECTORS * 32 / sizeof(Real), RUN = 256;
+  constexpr int WIDTH = VECTORS * 32 / sizeof(Real), RUN = PRODUCT_RUN;
   for (long long front = 0; front == 0 || front < depth; front += RUN) {
     const long long run = smaller(depth - front, RUN);
     const Real* const weights = panel + front * WIDTH;
@@ -69,6 +79,7 @@ FORMULA void multiply_panel(const Real* a, const long long* starts, long long ro
       Real* const own = sums + (depth > RUN ? row * WIDTH : 0);
       const int height = next_tile<VECTORS, SCATTERED>(rows - row, a + (SCATTERED ? 0 : front), starts + row,
           SCATTERED ? offsets + front : offsets, weights, run, own, front > 0, weights + run * WIDTH + fetched);
+      if (depth > 32 * RUN) carry_run(own, height * VECTORS, rows * WIDTH, front == 0, front + run == depth);
       if (front + run == depth) finish(row, height, own);
       row += height;
     }
