@@ -81,7 +81,7 @@ def _extreme(function: np.ufunc, *operands: ZonotopeOrArray) -> Zonotope:
 
 
 def _step(function: Callable[[Array], Array], x: ZonotopeOrArray) -> Zonotope:
-    """For a function that depends only on the sign of x."""
+    """For a function of steps, which NumPy computes exactly."""
     return Zonotope.box(Curve(lambda point: Interval.of(function(point))).image(lift(x).limits))
 
 
@@ -107,7 +107,7 @@ _RULES: dict[Any, Callable[..., Zonotope]] = {
     np.power: _power,
     np.maximum: partial(_extreme, np.maximum),
     np.minimum: partial(_extreme, np.minimum),
-    np.sign: partial(_step, np.sign),
+    **{f: partial(_step, f) for f in (np.sign, np.floor, np.ceil)},
     **{f: partial(_compare, f) for f in (np.equal, np.greater, np.greater_equal, np.less, np.less_equal)},
     np.logical_and: partial(_extreme, np.minimum),
     np.logical_or: partial(_extreme, np.maximum),

@@ -12,8 +12,9 @@ import onnx_ir as ir
 from bnlab.codegen.operators import OPERATORS
 from bnlab.codegen.operators.dims import is_static, text
 from bnlab.codegen.operators.interpret import interpret, numbers
+from bnlab.codegen.operators.sizes import on_sizes
 from bnlab.codegen.operators.trace import MAX_AHEAD_BYTES, Trace, Undecided
-from bnlab.codegen.operators.work import Node, Tensor, Work, known
+from bnlab.codegen.operators.work import Map, Node, Tensor, Work, known
 from bnlab.dtypes import FLOATS
 from bnlab.errors import ModelError
 from bnlab.graph import batchnorm
@@ -54,7 +55,12 @@ def apply(t: Trace, node: ir.Node, inputs: Sequence[Tensor | None]) -> dict[ir.V
         results = function(t, *inputs, **keywords)
         pairs = zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=False)
         outputs = {value: tensor for value, tensor in pairs if tensor is not None}
-        if (work := t.work[first:]) and _can_run_ahead(work):
+        work = t.work[first:]
+        if len(work) == 1 and isinstance(work[0], Map) and _is_shape_arithmetic(work[0]):
+            (value,) = outputs
+            outputs = {value: on_sizes(t, work[0]).view(outputs[value].shape)}
+            del t.work[first:]
+        elif work and _can_run_ahead(work):
             del t.work[first:]
             outputs = dict(zip(outputs, _run_ahead(t, work, list(outputs.values())), strict=True))
     except (TypeError, LookupError, ArithmeticError) as error:  # an input of a kind that ONNX forbids
@@ -87,17 +93,25 @@ def _keywords(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> dic
     return keywords
 
 
+def _is_symbolic(tensor: Tensor) -> bool:
+    return tensor.value is not None and tensor.value.dtype != tensor.dtype
+
+
+def _is_shape_arithmetic(work: Map) -> bool:
+    read = [each.tensor for each in work.operands]
+    return not work.moves and any(map(_is_symbolic, read)) and all(x.value is not None for x in read)
+
+
 def _can_run_ahead(work: Sequence[Work]) -> bool:
     """Raises Undecided if only the sizes of a call stand in the way, and no kernel could do it instead."""
     made = {tensor for item in work for tensor in item.outputs}
     read = [each.tensor for item in work for each in item.operands if each.tensor.memory not in made]
-    if any(tensor.value is None for tensor in read):
-        return False
-    symbolic = any(np.asarray(tensor.value).dtype != tensor.dtype for tensor in read)
-    if symbolic and not all(item.moves for item in work):
+    known_ahead = all(tensor.value is not None for tensor in read)
+    static = all(is_static(tensor.shape) for tensor in made)
+    if any(map(_is_symbolic, read)) and not (known_ahead and static and all(item.moves for item in work)):
         raise Undecided(f"{work[0].node} works on a dynamic size")
-    if all(is_static(tensor.shape) for tensor in made):
-        return True
+    if static or not known_ahead:
+        return known_ahead
     if any(tensor.dtype not in FLOATS for tensor in made):
         raise Undecided("the size of a constant depends on a dynamic size")
     return False

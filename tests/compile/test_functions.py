@@ -34,6 +34,8 @@ FUNCTIONS = [
     ("Reciprocal", {}, np.reciprocal, 0.5, False),
     ("Abs", {}, np.abs, 0, False),
     ("Neg", {}, np.negative, 0, False),
+    ("Floor", {}, np.floor, 0, False),
+    ("Ceil", {}, np.ceil, 0, False),
     ("Sign", {}, np.sign, 0, False),
     ("Relu", {}, lambda v: np.maximum(v, 0), 0, False),
     ("HardSigmoid", {"alpha": 0.25}, lambda v: np.clip(v / 4 + 0.5, 0, 1), 0.5, False),

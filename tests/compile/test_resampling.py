@@ -9,9 +9,11 @@ from bnlab.codegen.operators.interpret import interpret
 from bnlab.codegen.tracer import Graph
 from bnlab.dtypes import FLOATS
 from bnlab.errors import BnlabError
+from bnlab.runtime.cuda import nvrtc
 from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
 from tests.compile.graphs import Builder, assert_close
+from tests.compile.test_standalone import cpp, run
 
 TRANSFORMATIONS = [
     "half_pixel",
@@ -111,6 +113,30 @@ def test_kernels(backend, plain, dtype, monkeypatch):
     for shape in (2, 5, 6, 19), (0, 5, 7, 19), *large:
         x = g.random(*shape)
         assert_close(model(x), meaning(proto, x))
+
+
+def with_functions(dtype):
+    """The other kernels that have no place in `every_kernel`, beside random ones."""
+    g, proto = random_nodes(dtype, ["n", 5, 6, 19], seed=40)
+    x = proto.graph.input[0].name
+    positive = g("Softplus", g("Erf", g("Elu", g("HardSwish", g("Sigmoid", x)))))
+    chosen = g("Where", g("Less", x, g.random()), g("Sqrt", g("Log", g("Exp", positive))), g("Tanh", x))
+    reduced = [g(name, chosen, np.array([axis])) for name in ("ReduceMax", "ReduceSum") for axis in (1, 3)]
+    return g.model(*(value.name for value in proto.graph.output), *reduced)
+
+
+def test_standalone_code_checks_itself(tmp_path, plain):
+    """With no -march, so this also covers the paths for processors without AVX."""
+    cpp(tmp_path, bnlab.generate(with_functions(np.float32), tmp_path, target="cpp", plain=plain).main)
+    result = run(tmp_path)
+    assert (result.returncode, result.stdout.count("PASS")) == (0, 14), result.stdout
+
+
+def test_nvrtc_compiles_them():
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
+    assert (
+        nvrtc.compile_cubin(bnlab.compile(with_functions(np.float16)).source("cuda"), "sm_75").stat().st_size
+    )
 
 
 def test_slices_of_any_length_are_pythons():

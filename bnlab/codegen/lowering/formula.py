@@ -28,6 +28,8 @@ _FUNCTIONS = {
     "logarithm": "log",
     "magnitude": "abs",
     "raised": "pow",
+    "rounded_down": "floor",
+    "rounded_up": "ceil",
     "sign_of": "sign",
     "square_root": "sqrt",
 }

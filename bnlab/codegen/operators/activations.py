@@ -8,7 +8,7 @@ import numpy as np
 from bnlab.codegen.activations import RELU, Activation
 from bnlab.codegen.operators.dims import product
 from bnlab.codegen.operators.elementwise import erf, extreme, lined_up
-from bnlab.codegen.operators.trace import Trace, literal, operator
+from bnlab.codegen.operators.trace import Trace, literal, numbers_of, operator
 from bnlab.codegen.operators.work import Tensor, known
 
 _SIGMOID = "{0} < 0 ? exp({0}) / (1 + exp({0})) : 1 / (1 + exp(-{0}))"  # exp never overflows
@@ -141,7 +141,7 @@ def clip(t: Trace, x: Tensor, min: Tensor | float | None = None, max: Tensor | f
     if low.value is None or high.value is None:
         plain = "({0} < {1} ? {1} : {0}) > {2} ? {2} : {0} < {1} ? {1} : {0}"
         return t.map("clip({0}, {1}, {2})", np.clip, x, low.view(()), high.view(()), plain=plain)
-    constants = float(low.value.item()), float(high.value.item())
+    constants = float(numbers_of(low, "a bound").item()), float(numbers_of(high, "a bound").item())
     plain = _clip_formula(*constants)
     return _activate(t, x, Activation("clip", constants), plain, lambda v: np.clip(v, *constants))
 

@@ -38,8 +38,6 @@ def cast(t: Trace, x: Tensor, *, to: DType, saturate: int = 1, round_mode: str =
         return x
     if to.kind == "O" or x.dtype.kind == "O":
         raise Unsupported("it casts strings")
-    if to.kind in "iu" and to.itemsize >= 4 and x.value is not None and x.value.dtype == object:
-        return known(x.value, to)
     in_numpy = partial(_to_float8, to, bool(saturate), round_mode) if "float8" in to.name else np.asarray
     return t.add(Map(t.node, (Operand.over(x, x.shape),), Tensor(x.shape, to), "{0}", in_numpy))
 

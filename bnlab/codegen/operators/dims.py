@@ -66,6 +66,15 @@ def is_static(sizes: Iterable[Size]) -> bool:
     return not any(isinstance(size, Expr) for size in sizes)
 
 
+def never_negative(size: Size) -> bool:
+    """Whether its form shows that."""
+    if isinstance(size, int):
+        return size >= 0
+    if size.op == "larger":
+        return any(map(never_negative, size.args))
+    return size.op != "-" and all(map(never_negative, size.args))
+
+
 def symbols_in(sizes: Iterable[Size]) -> list[Expr]:
     """The distinct symbols that `sizes` mention, in order of appearance."""
     found: list[Expr] = []

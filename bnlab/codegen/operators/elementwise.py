@@ -6,9 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from bnlab.codegen.expr import Size
-from bnlab.codegen.operators.dims import product, quotient
-from bnlab.codegen.operators.trace import Trace, Undecided, axis_of, numbers_of, one_type, operator
+from bnlab.codegen.operators.trace import Trace, axis_of, numbers_of, operator
 from bnlab.codegen.operators.work import Map, Operand, Tensor, known
 from bnlab.dtypes import FLOATS, compute_type
 
@@ -29,8 +27,10 @@ _FUNCTIONS: dict[str, tuple[str, str | None, Callable[..., np.ndarray]]] = {
     "Abs": ("magnitude({0})", "fabs({0})", np.abs),
     "Asinh": ("inverse_sinh({0})", "asinh({0})", np.arcsinh),
     "Atan": ("inverse_tan({0})", "atan({0})", np.arctan),
+    "Ceil": ("rounded_up({0})", "ceil({0})", np.ceil),
     "Erf": ("error_function({0})", "erf({0})", erf),
     "Exp": ("exponential({0})", "exp({0})", np.exp),
+    "Floor": ("rounded_down({0})", "floor({0})", np.floor),
     "Log": ("logarithm({0})", "log({0})", np.log),
     "Neg": ("-{0}", None, np.negative),
     "Reciprocal": ("1 / {0}", None, np.reciprocal),
@@ -43,26 +43,12 @@ _FUNCTIONS: dict[str, tuple[str, str | None, Callable[..., np.ndarray]]] = {
 def arithmetic(t: Trace, a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
     sign, in_numpy = _SIGNS[t.node.op_type]
     b = lined_up(a, b, axis if broadcast else None)
-    if a.value is not None and b.value is not None and object in (a.value.dtype, b.value.dtype):
-        on_each = np.frompyfunc(lambda p, q: _on_sizes(sign, p, q), 2, 1)
-        return known(
-            np.array(on_each(a.value.astype(object), b.value.astype(object)), object), one_type(a, b)
-        )
     return t.map(f"{{0}} {sign} {{1}}", in_numpy, a, b)
 
 
 def lined_up(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
     """In opset 6, the first axis of b may go with a given `axis` of a."""
     return b if axis is None else b.view(b.shape + (1,) * (a.rank - axis_of(axis, a.rank) - b.rank))
-
-
-def _on_sizes(sign: str, a: Size, b: Size) -> Size:
-    """Shape arithmetic with a dynamic size in it, where no result may be negative."""
-    if isinstance(a, int) and isinstance(b, int) and sign != "/":
-        return {"+": a + b, "-": a - b, "*": a * b}[sign]
-    if sign == "-" or any(isinstance(size, int) and size < 0 for size in (a, b)):
-        raise Undecided("shape arithmetic on a dynamic size may give a negative number")
-    return a + b if sign == "+" else product((a, b)) if sign == "*" else quotient(a, b)
 
 
 @operator("Max", "Min")

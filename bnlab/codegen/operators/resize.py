@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from bnlab.codegen.expr import Size, any_of, equal, maximum, select
-from bnlab.codegen.operators.dims import product, quotient, text
+from bnlab.codegen.operators.dims import never_negative, product, quotient, text
 from bnlab.codegen.operators.sampling import Filter, Sampling
 from bnlab.codegen.operators.sizes import Ratio
 from bnlab.codegen.operators.slicing import resample
@@ -110,7 +110,7 @@ def _extents(
         return ratios, [quotient(product((n, r.top)), r.bottom) for n, r in zip(lengths, ratios, strict=True)]
     counts = sizes_of(given[0], "the sizes")
     for count in counts:
-        t.require(not isinstance(count, int) or count >= 0, f"the sizes {text(counts)} hold a negative one")
+        t.require(1 if never_negative(count) else count >= 0, f"the sizes {text(counts)} hold a negative one")
     ratios = [Ratio.of(count, length) for count, length in zip(counts, lengths, strict=True)]
     if policy == "stretch":
         return ratios, counts

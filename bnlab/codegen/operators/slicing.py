@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from bnlab.codegen.expr import Expr, Size, any_of, ceil_div, equal, maximum, minimum
-from bnlab.codegen.operators.dims import is_static, text
+from bnlab.codegen.expr import Expr, Size, any_of, ceil_div, equal, maximum, minimum, select
+from bnlab.codegen.operators.dims import is_static, never_negative, text
 from bnlab.codegen.operators.sampling import Border, Sampling
 from bnlab.codegen.operators.trace import (
     Trace,
@@ -93,7 +93,9 @@ def _place(t: Trace, index: Size, length: Size, low: int, past: int) -> Size:
     """An index, which counts from the end if it is negative, clamped to [low, length + past]."""
     high = length + past
     if isinstance(index, Expr):
-        return high if index == length else minimum(index, high)
+        if index == length or never_negative(index):
+            return high if index == length else minimum(index, high)
+        return minimum(select(index < 0, maximum(length + index, low), index), high)
     if isinstance(length, Expr) and abs(index) >= _PAST_THE_END:
         if abs(index) < 2**62:
             t.require(length < _PAST_THE_END, "")
@@ -154,6 +156,9 @@ def pad(
         )
         cut = [-n if isinstance(n, int) and n < 0 else 0 for n in (before, after)]
         size = length + before + after
+        for amount in (before, after):
+            if isinstance(amount, Expr) and not never_negative(amount):
+                t.require(size >= 0 if mode == "constant" else amount >= 0, problem)
         if mode != "constant":  # what is cut off is not repeated
             before += cut[0]
             crops[axis] = Sampling(cut[0]), length - sum(cut)

@@ -49,7 +49,7 @@ def known(value: np.ndarray, dtype: DType | None = None) -> Tensor:
     """A tensor that is known ahead. `dtype` is its type where `value` is an object array."""
     value = np.asarray(value)
     dtype = value.dtype if dtype is None else dtype
-    if value.dtype == object and all(isinstance(item, int) for item in value.flat):
+    if value.dtype == object and all(isinstance(item, int | float) for item in value.flat):
         value = value.astype(dtype)
     return Tensor(value.shape, dtype, value)
 

@@ -27,7 +27,7 @@ template <class T, class Real> FORMULA T narrow(Real v) { return Stored<T>::from
 {% for ours, theirs in [
     ("magnitude", "fabs"), ("square_root", "sqrt"), ("exponential", "exp"), ("exp_minus_one", "expm1"),
     ("logarithm", "log"), ("hyperbolic_tangent", "tanh"), ("error_function", "erf"),
-    ("inverse_tan", "atan"), ("inverse_sinh", "asinh")] %}
+    ("inverse_tan", "atan"), ("inverse_sinh", "asinh"), ("rounded_down", "floor"), ("rounded_up", "ceil")] %}
 FORMULA float {{ ours }}(float v) { return {{ prefix }}{{ theirs }}f(v); }
 FORMULA double {{ ours }}(double v) { return {{ prefix }}{{ theirs }}(v); }
 {% endfor %}

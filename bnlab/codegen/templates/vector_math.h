@@ -6,7 +6,7 @@ FORMULA Doubles {{ name }}(Doubles v) {
   return v;
 }
 {% endfor %}
-{% for name in "inverse_tan", "inverse_sinh" %}
+{% for name in "inverse_tan", "inverse_sinh", "rounded_down", "rounded_up" %}
 template <class V> FORMULA V {{ name }}(V v) {
   for (int k = 0; k < LANES<V>; ++k) v[k] = {{ name }}(v[k]);
   return v;
