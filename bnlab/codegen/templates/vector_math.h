@@ -37,11 +37,11 @@ FORMULA {{ V }} {{ name }}({{ V }} v, {{ V }} bound) {
 {% endfor %}
 FORMULA {{ V }} square_root({{ V }} v) {
 #ifdef __AVX__
-  return __builtin_ia32_sqrt{{ suffix }}(v);
+  asm("vsqrt{{ suffix[:2] }} %0, %0" : "+x"(v));  // a loop would stay scalar wherever sqrt may set errno
 #else
   for (int k = 0; k < LANES<{{ V }}>; ++k) v[k] = square_root(v[k]);
-  return v;
 #endif
+  return v;
 }
 {% endfor %}
 
