@@ -27,6 +27,7 @@ _HOMES = {
     "fold": "bnlab.folding.fold",
     "generate": "bnlab.standalone",
     "get_num_threads": "bnlab.runtime.cpu.threads",
+    "recalibrate": "bnlab.recalibration",
     "set_num_threads": "bnlab.runtime.cpu.threads",
     "update_running": "bnlab.functional",
 }

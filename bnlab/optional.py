@@ -23,3 +23,8 @@ def tracing_compiler() -> Any:
     if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
         return compiler
     return None
+
+
+def is_module(value: Any) -> bool:
+    """Whether it is a torch.nn.Module. It imports nothing."""
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)

@@ -46,18 +46,27 @@ def replace(value: Any, kinds: Any, function: Callable[[Keys, Any], Any], keys: 
 
 
 def cpu_copy(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy to run, since forward may change a module. Locks, process groups and the like are shared."""
-    memo: dict[int, Any] = {}
+    """A copy to run, since forward may change a module."""
+    return private_copy(module, "cpu").cpu()
+
+
+def private_copy(module: torch.nn.Module, device: str | None = None, share: bool = False) -> torch.nn.Module:
+    """Locks, process groups and the like are shared. With `share`, so are the tensors.
+
+    `device` is for the tensors that are neither parameters nor buffers, which Module.to() leaves.
+    """
+    memo: dict[int, Any] = {id(t): t for t in (*module.parameters(), *module.buffers())} if share else {}
     cells: list[tuple[CellType, CellType]] = []
     for value in (value for part in module.modules() for value in vars(part).values()):
         if isinstance(value, Tensor):
-            memo[id(value)] = value.detach().cpu().clone()  # deepcopy refuses a computed tensor
+            # deepcopy refuses a computed tensor
+            memo[id(value)] = value if share else value.detach().to(device, copy=True)
         elif not isinstance(value, _COPIED):
             memo[id(value)] = value
         # A hook that closes over the module must reach the copy. deepcopy would share it.
         for old in value.values() if isinstance(value, dict) else [value]:
             if isinstance(old, Tensor) and not old.is_leaf:  # such as what a hook has kept
-                memo[id(old)] = old.detach().cpu().clone()
+                memo[id(old)] = old.detach().to(device, copy=True)
             elif isinstance(old, FunctionType) and old.__closure__:
                 fresh = tuple(CellType() for _ in old.__closure__)
                 memo[id(old)] = new = FunctionType(
@@ -70,4 +79,4 @@ def cpu_copy(module: torch.nn.Module) -> torch.nn.Module:
     for old_cell, cell in cells:
         with suppress(ValueError):  # an empty cell
             cell.cell_contents = memo.get(id(old_cell.cell_contents), old_cell.cell_contents)
-    return result.cpu()
+    return result

@@ -1,7 +1,6 @@
 """Fold BatchNorm into the layer before or after it, in a copy of the model."""
 
 import json
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, overload
@@ -10,12 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from bnlab.codegen.constants import Constants, check_made_constants
-from bnlab.dtypes import Array
+from bnlab.folding.editor import Editor
 from bnlab.folding.foldable import decide
 from bnlab.folding.linear import Linear
-from bnlab.folding.write_back import Patch, remove
-from bnlab.graph.load import MENTIONS, Source, load, load_proto
-from bnlab.graph.nodes import every_node, title
+from bnlab.folding.write_back import remove
+from bnlab.graph.load import Source, load, load_proto
+from bnlab.graph.nodes import title
 from bnlab.graph.shape_inference import Inferred
 from bnlab.show import Document, Heading, Report, Table
 
@@ -93,12 +92,7 @@ def fold(source: Source, *, report: bool = False) -> onnx.ModelProto | tuple[onn
     )
     # A caller may replace an initializer that is listed as an input, but not one that is folded in.
     remove(proto.graph.input, {v.name for v in _folded_in(layers, constants) if v.graph is model.graph})
-    if proto.ir_version < 4:  # every initializer had to be an input then, and the new ones are not
-        proto.ir_version = 4
-        remove(proto.graph.input, model.graph.initializers)
-    patch = Patch(model, proto)
-    _Rewriter(model).apply(layers)
-    patch.apply({layer.node for layer in layers})
+    _apply(Editor(model, proto), layers)
     remove(proto.metadata_props, {LEFT_KEY}, lambda entry: entry.key)
     if summary.left:
         proto.metadata_props.add(key=LEFT_KEY, value=json.dumps([vars(left) for left in summary.left]))
@@ -119,84 +113,33 @@ def _folded_in(layers: Collection[Linear], constants: Constants) -> set[ir.Value
     return read
 
 
-class _Rewriter:
-    """Edits are batched by graph, since onnx-ir scans a graph's outputs on each removal."""
-
-    def __init__(self, model: ir.Model) -> None:
-        self.nodes = list(every_node(model))
-        self.opsets = {node: opset for node, _, opset in self.nodes}
-        self.functions = {function.graph for function in model.functions.values()}
-        self.graphs = {node.graph for node, _, _ in self.nodes if node.graph is not None}
-        self.names = {value.name for node, _, _ in self.nodes for value in node.outputs}
-        self.names |= {v.name for graph in self.graphs for v in (*graph.inputs, *graph.initializers.values())}
-        self.names |= model.meta[MENTIONS].keys()
-        self.released: set[ir.Value] = set()
-        self.removed: dict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
-
-    def apply(self, layers: list[Linear]) -> None:
-        heirs: dict[ir.Value, ir.Value] = {}
-        for layer in layers:
-            moves = [(node, layer.node.outputs[0]) for node in layer.absorbed]
-            for node, source in (*moves, *layer.bypassed):
-                heirs[node.outputs[0]] = heir = heirs.get(source, source)
-                self._remove(node)
-                for reader, index in node.outputs[0].uses():
-                    reader.replace_input_with(index, heir)
-        # Where several nodes fold into one layer, the last fold's weights include the others.
-        for layer in {layer.node: layer for layer in layers}.values():
-            self._rewrite(layer)
-        for graph in self.graphs:
-            for index, value in enumerate(graph.outputs):
-                if value in heirs:
-                    graph.outputs[index] = heirs[value]
-        self._sweep()
-
-    def _rewrite(self, layer: Linear) -> None:
-        node, result, last = layer.node, layer.node.outputs[0], (layer.node, *layer.absorbed)[-1].outputs[0]
-        self.released.update(filter(None, node.inputs[1:]))
-        node.resize_inputs(3)
-        node.replace_input_with(1, self._store(node, f"{last.name}.weight", layer.scaled_weight()))
-        node.replace_input_with(2, self._store(node, f"{last.name}.bias", layer.bias.astype(layer.dtype)))
-        if node.op_type in ("Gemm", "MatMul"):
-            node.op_type = "Gemm"
-            node.attributes.pop("beta", None)
-            if self.opsets[node] < 7:
-                node.attributes["broadcast"] = ir.AttrInt64("broadcast", 1)
-        result.name, result.type, result.shape = last.name, last.type, last.shape
-
-    def _store(self, reader: ir.Node, name: str, array: Array) -> ir.Value:
-        while name in self.names:
-            name += "_"
-        self.names.add(name)
-        graph, tensor = reader.graph, ir.Tensor(array, name=name)
-        assert graph is not None
-        value = ir.Value(name=name)
-        if graph in self.functions:  # a function has no initializers
-            graph.insert_before(reader, ir.node("Constant", [], {"value": tensor}, outputs=[value]))
-        else:
-            value.const_value = tensor
-            graph.register_initializer(value)
-        return value
-
-    def _remove(self, node: ir.Node) -> None:
-        self.released.update(filter(None, node.inputs))
-        self.removed[node.graph].append(node)
-        for index in range(len(node.inputs)):
-            node.replace_input_with(index, None)
-
-    def _sweep(self) -> None:
-        """Drop the constants that only the folded nodes read. Consumers come before producers."""
-        gone = {node for nodes in self.removed.values() for node in nodes}
-        for node, _, _ in reversed(self.nodes):
-            if node not in gone and node.outputs[0] in self.released and all(map(_is_unread, node.outputs)):
-                self._remove(node)
-        for graph, nodes in self.removed.items():
-            assert graph is not None
-            graph.remove(nodes)
-        for value in self.released:
-            if value.is_initializer() and value.graph is not None and value.name and _is_unread(value):
-                del value.graph.initializers[value.name]
+def _apply(editor: Editor, layers: list[Linear]) -> None:
+    heirs: dict[ir.Value, ir.Value] = {}
+    for layer in layers:
+        moves = [(node, layer.node.outputs[0]) for node in layer.absorbed]
+        for node, source in (*moves, *layer.bypassed):
+            heirs[node.outputs[0]] = heir = heirs.get(source, source)
+            editor.remove(node)
+            for reader, index in node.outputs[0].uses():
+                reader.replace_input_with(index, heir)
+    # Where several nodes fold into one layer, the last fold's weights include the others.
+    for layer in {layer.node: layer for layer in layers}.values():
+        _rewrite(editor, layer)
+    for graph in editor.graphs:
+        for index, value in enumerate(graph.outputs):
+            if value in heirs:
+                graph.outputs[index] = heirs[value]
+    editor.finish({layer.node for layer in layers})
 
 
-def _is_unread(value: ir.Value) -> bool:
-    return not (value.is_graph_output() or value.uses())
+def _rewrite(editor: Editor, layer: Linear) -> None:
+    node, result, last = layer.node, layer.node.outputs[0], (layer.node, *layer.absorbed)[-1].outputs[0]
+    node.resize_inputs(3)
+    editor.replace_input(node, 1, editor.store(node, f"{last.name}.weight", layer.scaled_weight()))
+    editor.replace_input(node, 2, editor.store(node, f"{last.name}.bias", layer.bias.astype(layer.dtype)))
+    if node.op_type in ("Gemm", "MatMul"):
+        node.op_type = "Gemm"
+        node.attributes.pop("beta", None)
+        if editor.opsets[node] < 7:
+            node.attributes["broadcast"] = ir.AttrInt64("broadcast", 1)
+    result.name, result.type, result.shape = last.name, last.type, last.shape

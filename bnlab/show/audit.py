@@ -22,6 +22,26 @@ def plot_audit(layers: Sequence[Any]) -> Any:
     return made
 
 
+def plot_module_audit(layers: Sequence[Any]) -> Any:
+    ran = any(layer.values_per_channel for layer in layers)
+    made, axes = figure(2 if ran else 1, size=(7.5, 5 if ran else 2.8), sharex=True, squeeze=False)
+    _variances(axes[0, 0], layers)
+    if ran:
+        ax, labels = (
+            axes[1, 0],
+            {"misfit": "its own misfit", "gap": "the gap so far, as a share of its output"},
+        )
+        for color, (field, label) in zip(COLORS, labels.items(), strict=False):
+            values = np.array([getattr(layer, field) for layer in layers], float)
+            ax.plot(values, "o-", markersize=3, linewidth=1, color=color, label=label)
+        ax.set(title="Train mode against eval mode")
+        ax.set_ylim(bottom=0)
+        ax.legend()
+    axes[-1, 0].set_xlabel("BatchNorm layer, in the module's order")
+    axes[-1, 0].xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    return made
+
+
 def _strips(layers: Sequence[Any], *roles: str) -> list[Any]:
     """A position for every channel, its layer's eps, and its value in each role."""
     parts = [[np.empty(0)] * (2 + len(roles))]

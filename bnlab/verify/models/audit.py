@@ -13,9 +13,10 @@ from bnlab.dtypes import Array
 from bnlab.errors import InputError, ModelError
 from bnlab.folding import foldable
 from bnlab.graph.batchnorm import is_batch_norm
-from bnlab.graph.load import Source, inline_functions, load
+from bnlab.graph.load import inline_functions, load
 from bnlab.graph.nodes import every_node, title
 from bnlab.graph.shape_inference import Inferred
+from bnlab.optional import is_module
 from bnlab.verify.comparing.difference import Difference
 from bnlab.verify.models import static_checks
 from bnlab.verify.models.coverage import Coverage
@@ -26,13 +27,22 @@ __all__ = ["AuditReport", "Finding", "Layer", "audit"]
 _TAG = "bnlab.layer"  # follows a node through inlining
 
 
-def audit(source: Source, inputs: Any = None, module: Any = None, *, backend: str = "auto") -> AuditReport:
+def audit(source: Any, inputs: Any = None, module: Any = None, *, backend: str = "auto") -> AuditReport:
     """List each BatchNormalization node, and find its faults. `report.ok` is false only for errors.
 
     With `inputs` ({name: array}, or arrays in the graph's order), every top-level node also runs through
     the generated kernels of `backend`, on its real activations. With the PyTorch `module` too, the
     outputs are compared, and a finding names the first node where the two part, and the cause.
+
+    `source` may be a PyTorch module instead, with no file. The audit then looks for the faults of training,
+    and with `inputs`, one batch or several, for the gap between train and eval mode.
     """
+    if is_module(source):
+        if module is not None:
+            raise InputError("Both the model and module= are PyTorch modules. Compare two with bnlab.diff.")
+        from bnlab.verify.training.audit import audit_module
+
+        return audit_module(source, inputs)
     if module is not None and inputs is None:
         raise InputError("Comparing with a module needs data to run both on. Pass inputs= too.")
     model = load(source)

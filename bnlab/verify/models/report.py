@@ -11,13 +11,14 @@ from bnlab.graph.nodes import Dims
 from bnlab.show import Document, Heading, Report, Table, Text
 from bnlab.verify.comparing.difference import Difference
 
+Severity = Literal["error", "note"]
 NODE = "BatchNormalization"
 _SHOWN = 200  # rows of a display; to_dict() has them all
 
 
 @dataclass(frozen=True)
 class Finding:
-    severity: Literal["error", "note"]
+    severity: Severity
     kind: str
     node: str | None  # None: about the whole model
     message: str
@@ -35,7 +36,7 @@ class Layer:
 
     name: str
     scope: str  # the subgraph or function that holds it; "" at the top level
-    opset: int
+    opset: int  # 0 in a module
     folds_into: str | None
     meaning: str | None = None
     mode: str | None = None
@@ -52,9 +53,7 @@ class Layer:
     form: str = NODE  # or the operators that it was lowered to, or a module's class
     really: str | None = None  # such as "instance norm", for a node that is no batch norm
 
-    def finding(
-        self, severity: Literal["error", "note"], kind: str, message: str, remedy: str, where: Any = None
-    ) -> Finding:
+    def finding(self, severity: Severity, kind: str, message: str, remedy: str, where: Any = None) -> Finding:
         """`where` marks the channels at fault; `{}` in the message then lists them."""
         if where is None:
             return Finding(severity, kind, self.name, message, remedy)

@@ -24,6 +24,7 @@ _PLACEHOLDER = (
 )
 _DEAD_SCALE = 1e-6  # of the layer's largest scale, or of 1 if that is less
 _DEAD_SIGMAS = 6
+_CONSTANT = 1e-4  # of eps: a channel with less variance moves by under 1% of its scale
 
 
 def examine(layer: Layer, node: ir.Node, inferred: Inferred, constants: Constants) -> Iterator[Finding]:
@@ -179,14 +180,20 @@ def _degenerate(
     size = np.abs(values.get("scale", np.ones_like(var)))
     dead = size <= _DEAD_SCALE * min(size.max(initial=0, where=np.isfinite(size)), 1)
     if var.size and (low := (var >= 0) & (var < max(eps, 1e-12)) & (var + eps > 0) & ~dead).any():
-        yield layer.finding(
-            "note",
-            "near_zero_variance",
-            f"The variance is near zero in {{}}, down to {var[low].min():.3g}, against an eps of {eps:.3g}: "
-            "the input hardly varied there in training.",
-            "If it varies on your data, eps sets how much that is amplified, so keep eps exact in a port.",
-            low,
+        message = (
+            f"The variance is near zero in {{}}, down to {var[low].min():.3g}, against an eps of {eps:.3g}."
         )
+        if varying := int((var[low] > _CONSTANT * eps).sum()):
+            remedy = (
+                f"eps sets most of the divisor in {varying} that still vary: keep it exact when you "
+                "port the model."
+            )
+        else:
+            remedy = (
+                "Their input was constant in training. While it stays so, they give their bias, and "
+                "can be pruned."
+            )
+        yield layer.finding("note", "near_zero_variance", message, remedy, low)
     if dead.any():
         message = "The scale is zero, or nearly, in {}: a dead channel gives its bias whatever the input."
         yield layer.finding("note", "dead_channels", message, "Such channels can be pruned.", dead)

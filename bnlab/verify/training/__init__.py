@@ -1,0 +1,1 @@
+"""Faults of training, found in a PyTorch module with no file: `audit(module, inputs)`."""

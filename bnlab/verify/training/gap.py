@@ -1,0 +1,256 @@
+"""Why train and eval differ on the given data, layer by layer.
+
+Stored statistics may misfit because they are stale, or because the data are unlike those of training. The
+first layer tells the two apart: it sees the data as they are, while each later one sees them normalised.
+So a later layer is blamed only for a misfit that the first layer's, and the sampling noise, can't explain.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnlab.dtypes import Array
+from bnlab.verify.models.report import Finding, Severity, count
+from bnlab.verify.models.static_checks import FLOAT16_MAX, KEEP_WIDE
+from bnlab.verify.training.moments import Moments
+from bnlab.verify.training.passes import FEW_VALUES, Passes, Seen
+from bnlab.verify.training.report import ModuleLayer
+from bnlab.verify.training.stored import RECALIBRATE
+
+# Misfits, in standard deviations.
+_HEALTHY = 0.2  # running averages lag behind the weights: sound layers reach 0.13
+_CLOSE = 0.08  # what only the data of training give
+_OTHER_INPUTS = 0.8  # of the first layer: single photographs reach 0.45, and unnormalised ones start at 1.3
+_ONE_SAMPLE = 0.15  # stands in for the noise that a single sample can't show
+_GROSS = 2.0  # of a frozen layer, which later training may have moved away from its statistics
+_EARLY = 0.7  # of the depth; later layers tell the classes apart, and so misfit on any narrow set of samples
+_CARRIED = {"early": 1.5, "late": 7}  # how many times the first layer's misfit the data alone may cause there
+_UNEVEN = {"error": 0.5, "note": 0.25}
+_DROPOUT = {"error": 0.3, "note": 0.1}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How far data are from a layer's stored statistics, for each channel that varies."""
+
+    shift: Array  # of the mean, in stored standard deviations
+    spread: Array  # the logarithm of the ratio of the standard deviations
+
+    @classmethod
+    def of(cls, layer: ModuleLayer, data: Moments) -> "Fit":
+        eps, var = max(layer.eps or 0, 1e-30), layer.values["var"]
+        varies = np.maximum(var, data.var) > eps
+        varies |= not varies.any()
+        shift = (data.mean - layer.values["mean"]) / np.sqrt(var + eps)
+        return cls(shift[varies], np.log((data.var + eps) / (var + eps))[varies] / 2)
+
+    @property
+    def size(self) -> float:
+        return float(np.median(np.hypot(self.shift, self.spread)))
+
+    def __str__(self) -> str:
+        return (
+            f"the mean is typically {np.median(abs(self.shift)):.2g} standard deviations away, and the "
+            f"spread is {np.exp(np.quantile(self.spread, 0.25)):.2g} to "
+            f"{np.exp(np.quantile(self.spread, 0.75)):.2g} times the stored one"
+        )
+
+
+@dataclass(frozen=True)
+class _Measured:
+    layer: ModuleLayer
+    seen: Seen
+    fit: Fit  # as in training: with dropout, if that fits better
+    noise: float  # the misfit that sampling alone would give
+    early: bool
+
+    @property
+    def excess(self) -> float:
+        return self.fit.size - 2 * self.noise
+
+
+def examine(layers: Sequence[ModuleLayer], passes: Passes, explained: set[str | None]) -> list[Finding]:
+    """`layers` ran, in this order. The statistics of those in `explained` already have a finding."""
+    findings = list(_overflow(layers, passes))
+    measured = []
+    for index, layer in enumerate(layers):
+        seen = passes.seen[layer.name]
+        layer.shape, layer.values_per_channel, layer.gap = seen.shape, max(seen.counts), seen.gap.value
+        layer.values |= {"batch_mean": seen.values.mean, "batch_var": seen.values.var}
+        findings += _few_values(layer, seen)
+        if "mean" not in layer.values or seen.values.count < FEW_VALUES:
+            continue
+        fit = Fit.of(layer, seen.values)
+        layer.misfit = fit.size
+        if uneven := list(_uneven(layer, seen, passes.batches)):
+            findings += uneven
+        if (
+            layer.name in explained
+            or not np.isfinite(fit.size)
+            or any(f.kind == "shared_layer" for f in uneven)
+        ):
+            continue
+        if passes.is_random and seen.with_dropout.count:
+            trained = Fit.of(layer, seen.with_dropout)
+            findings += _dropout(layer, fit, trained)
+            fit = min(fit, trained, key=lambda each: each.size)
+        measured.append(_Measured(layer, seen, fit, _noise(seen), index <= _EARLY * len(layers)))
+    return findings + list(_frozen(measured)) + list(_stale(measured, layers[0], passes.made_up))
+
+
+def _noise(seen: Seen) -> float:
+    if seen.samples.count < 2:
+        return _ONE_SAMPLE
+    var = np.maximum(seen.values.var, 1e-30)
+    of_means, of_squares = np.split(seen.samples.var / seen.samples.count, 2)
+    return float(np.median(np.sqrt(of_means / var + of_squares / (2 * var) ** 2)))
+
+
+def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: bool) -> Iterator[Finding]:
+    trainable = [each for each in measured if each.layer.mode != "frozen"]
+    # No normalisation by the batch comes before these, so they see the data as they are.
+    entries = [each for each in measured if not each.seen.inherited.differences]
+    deep = [each for each in trainable if each.seen.inherited.differences]
+    first = next((each for each in entries if each.layer is first_layer), None)
+    foreign = max((each.fit.size for each in entries), default=_HEALTHY * 2)
+    stale = [
+        each
+        for each in deep
+        if each.excess > _HEALTHY + foreign * _CARRIED["early" if each.early else "late"]
+    ]
+    # The weights of all layers have moved: the misfit doesn't fade with depth, as that of other data does.
+    early = float(np.median([each.excess for each in deep if each.early] or [0]))
+    # A change of resolution looks alike, and grows with depth: 0.25 for ResNet-18 on 32 x 32.
+    least = min(0.15 + 0.01 * len(measured), 0.35)
+    if not made_up and early > max(least, foreign * 0.4) and _is_smooth(entries):
+        stale = [each for each in trainable if each.excess > least]
+    for each in stale:
+        yield each.layer.finding(
+            "error",
+            "stale_statistics",
+            f"Its running statistics are stale: given the input that it has in training, {each.fit}. The "
+            "weights before it have changed since they were estimated, as by weight averaging (SWA, EMA), "
+            "pruning, or fine-tuning in eval mode; or they come from other data.",
+            RECALIBRATE,
+        )
+    if first is None or any(each is first for each in stale):
+        return
+    rest_fits = bool(deep) and all(each.fit.size - each.noise < _CLOSE for each in deep)
+    if first.excess > (2 * _HEALTHY if rest_fits else np.inf if made_up else _OTHER_INPUTS):
+        yield first.layer.finding(
+            "error",
+            "input_mismatch",
+            f"The inputs don't fit the first layer's stored statistics: {first.fit}. Training mode hides "
+            "that, and eval mode does not. Either the inputs are scaled or shifted otherwise than in "
+            "training, or this layer's statistics are stale.",
+            "Check the preprocessing (range, mean, channel order). If it is right, run bnlab.recalibrate.",
+        )
+        return
+    doubtful = [each for each in deep if each.excess > _HEALTHY + foreign * _CARRIED["early"]]
+    if first.excess > _HEALTHY or early > _HEALTHY / 2:
+        doubtful = [each for each in trainable if each.early] or [first]
+    if doubtful and not stale:
+        worst = max(doubtful, key=lambda each: each.excess)
+        doubt = (
+            "look like noise" if made_up else "may be fewer in kind than those of training, or unlike them"
+        )
+        yield worst.layer.finding(
+            "note",
+            "statistics_mismatch",
+            f"Its stored statistics don't fit the given inputs: {worst.fit}. The inputs {doubt}, so this "
+            "does not show that the statistics are stale.",
+            "Audit it on a few batches of training data. If this remains, run bnlab.recalibrate.",
+        )
+
+
+def _is_smooth(entries: Sequence[_Measured]) -> bool:
+    """Data of another kind, or resolution, excite some of the first filters many times more than others."""
+    return all(np.median(abs(each.fit.spread - np.median(each.fit.spread))) < _HEALTHY for each in entries)
+
+
+def _frozen(measured: Sequence[_Measured]) -> Iterator[Finding]:
+    for each in [each for each in measured[1:] if each.layer.mode == "frozen" and each.excess > _GROSS][:1]:
+        yield each.layer.finding(
+            "note",
+            "statistics_mismatch",
+            f"This is the first frozen layer whose statistics are far from its input: {each.fit}.",
+            "That is harmless if the model was trained with them frozen. If not, check that they were "
+            "loaded.",
+        )
+
+
+def _few_values(layer: ModuleLayer, seen: Seen) -> Iterator[Finding]:
+    """A small batch harms only a layer that normalises by it."""
+    most, least = max(seen.counts), min(seen.counts)
+    if layer.mode == "frozen":
+        return
+    severity: Severity = "error" if layer.mode == "train" and "Sync" not in layer.form else "note"
+    start = "A batch" if layer.mode == "train" else "If it is trained on batches like these, one"
+    if most < FEW_VALUES:
+        effect = "training raises an error" if most == 1 else "its statistics are mostly noise in training"
+        yield layer.finding(
+            severity,
+            "few_values",
+            f"{start} gives it only {count(most, 'value')} for each channel, too few: {effect}.",
+            "Use larger batches, SyncBatchNorm or GroupNorm, or freeze the layer. Accumulating gradients "
+            "does not help.",
+        )
+    elif least == 1:
+        message = f"{start} gives it only 1 value for each channel, too few: training raises an error."
+        yield layer.finding(severity, "few_values", message, "Pass drop_last=True to the DataLoader.")
+
+
+def _uneven(layer: ModuleLayer, seen: Seen, batches: int) -> Iterator[Finding]:
+    """Training normalises each call by itself, so no one set of statistics suits calls that differ."""
+    calls = seen.batches.count
+    if calls < 2 or layer.mode == "frozen" or min(seen.counts) < FEW_VALUES:
+        return
+    within = np.split(seen.batches.mean, 2)[1] ** 2 + max(layer.eps or 0, 1e-30)
+    apart = float(np.median(np.sqrt(sum(np.split(seen.batches.var, 2)) / within)))
+    if not apart > max(_UNEVEN["note"], 2 * _noise(seen) * calls**0.5):
+        return
+    distance = f"are {apart:.2g} standard deviations apart, which training normalises away and eval does not"
+    is_large = apart > _UNEVEN["error"]
+    if calls > batches:
+        message = f"It is shared: the module calls it {calls / batches:.3g} times, on inputs that {distance}."
+        yield layer.finding(
+            "error" if is_large else "note", "shared_layer", message, "Give each use its own layer."
+        )
+    else:
+        yield layer.finding(
+            "error" if is_large and layer.mode == "train" else "note",
+            "uneven_batches",
+            f"The batches are not alike: their statistics {distance}.",
+            "Shuffle the training data, so that each batch mixes classes and sources.",
+        )
+
+
+def _dropout(layer: ModuleLayer, evaluated: Fit, trained: Fit) -> Iterator[Finding]:
+    drop = float(np.median(trained.spread) - np.median(evaluated.spread))
+    if drop > _DROPOUT["note"] and trained.size < evaluated.size / 2 and layer.mode != "frozen":
+        yield layer.finding(
+            "error" if drop > _DROPOUT["error"] else "note",
+            "dropout_shift",
+            "Dropout before it shifts the variance: its statistics fit the input with dropout on, and in "
+            f"eval mode the variance is {np.exp(-2 * drop):.2g} times that.",
+            "Run bnlab.recalibrate, which has dropout off. In new models, put dropout after the last "
+            "BatchNorm.",
+        )
+
+
+def _overflow(layers: Sequence[ModuleLayer], passes: Passes) -> Iterator[Finding]:
+    for layer in layers:
+        seen = passes.seen[layer.name]
+        if seen.non_finite:
+            message = "This is the first BatchNorm whose input is non-finite (NaN or infinite) in eval mode."
+            remedy = "Check the inputs and the layers before it. In float16, look for an overflow."
+            yield layer.finding("error", "non_finite", message, remedy)
+        if seen.non_finite or not all(np.isfinite(values).all() for values in layer.values.values()):
+            return  # all that follows is spoilt by it
+        if layer.dtype == "float16" and (over := seen.values.var > FLOAT16_MAX).any():
+            message = (
+                f"The variance of its input reaches {seen.values.var.max():.3g} in {{}}, which "
+                "overflows float16."
+            )
+            yield layer.finding("error", "float16_overflow", message, KEEP_WIDE, over)

@@ -1,0 +1,177 @@
+"""Runs a copy of a module as in eval and as in training, and keeps a few numbers for each channel.
+
+"As in training" is eval mode with each batch's statistics written into a layer just before it runs. That
+needs no labels, leaves dropout off, and gives each layer the input that it had in training, whatever the
+stored statistics of the layers before it.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnlab.dtypes import Array
+from bnlab.errors import InputError
+from bnlab.torch_modules import cpu_copy, leaves
+from bnlab.torch_norms import Norm, find, watch
+from bnlab.verify.training import feeding
+from bnlab.verify.training.batches import Batch
+from bnlab.verify.training.moments import Moments
+
+FEW_VALUES = 8  # for each channel: below this, a batch's statistics are mostly noise
+_SAMPLE = 1024  # elements of a layer's input by which the two modes are compared
+
+
+@dataclass
+class Gap:
+    """The size of a difference, over that of the values."""
+
+    differences: float = 0.0
+    sizes: float = 0.0
+
+    def add(self, train: Tensor, evaluated: Tensor) -> None:
+        if train.shape == evaluated.shape:
+            self.differences += float((train.double() - evaluated.double()).square().sum())
+            self.sizes += float(train.double().square().sum())
+
+    @property
+    def value(self) -> float | None:
+        return (self.differences / self.sizes) ** 0.5 if self.sizes else None
+
+
+@dataclass
+class Seen:
+    """What one layer was given, over all batches."""
+
+    norm: Norm  # in eval mode
+    in_training: Norm | None = None  # for a bare call, which only a run shows
+    shape: tuple[int, ...] = ()
+    counts: Counter[int] = field(default_factory=Counter)  # calls, by their values for each channel
+    values: Moments = field(default_factory=Moments)
+    with_dropout: Moments = field(default_factory=Moments)
+    samples: Moments = field(default_factory=Moments)  # of each sample's means, then its mean squares
+    batches: Moments = field(default_factory=Moments)  # of each call's means, then its standard deviations
+    gap: Gap = field(default_factory=Gap)
+    inherited: Gap = field(default_factory=Gap)  # of its input
+    non_finite: bool = False  # its input, in eval mode
+
+
+class Passes:
+    def __init__(self, module: torch.nn.Module, frozen: set[str]) -> None:
+        """The layers named in `frozen` use their stored statistics in training too."""
+        self.copy, self.frozen = cpu_copy(module).eval(), frozen
+        self.norms = find(self.copy)
+        self.modes = [(part, part.training) for part in self.copy.modules()]
+        self.seen: dict[str, Seen] = {}  # in the order of the first call
+        self.outputs = Gap()
+        self.batches = 0
+        self.made_up = True  # the inputs are noise, or constant
+        self.is_random = True  # training mode draws random numbers; tried on the first batch
+        self._evaluated: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def add(self, batch: Batch) -> None:
+        batch = feeding.owned(batch, "cpu")
+        feeding.require_finite(batch)
+        self.batches += 1
+        self.made_up &= all(map(_is_made_up, feeding.tensors_of(batch).values()))
+        self._evaluated = {}
+        evaluated = leaves(self._run(batch, self._in_eval), Tensor)
+        for keys, y in leaves(self._run(batch, self._in_training), Tensor).items():
+            if y.is_floating_point() and keys in evaluated:
+                self.outputs.add(y, evaluated[keys])
+        if self.is_random:
+            self._run_with_dropout(batch)
+
+    def _run_with_dropout(self, batch: Batch) -> None:
+        self.copy.train()
+        for norm in self.norms:
+            assert norm.module is not None
+            norm.module.training = False
+        self.is_random, state = False, torch.get_rng_state()
+        with suppress(InputError):  # many modules need labels in training mode
+            self._run(batch, self._with_dropout)
+            self.is_random = not torch.equal(state, torch.get_rng_state())
+        for part, training in self.modes:
+            part.training = training
+
+    def _run(self, batch: Batch, visit: Callable[[Seen, Norm, Tensor], None]) -> Any:
+        stored: list[list[tuple[Tensor, Tensor]]] = []
+
+        def before(norm: Norm, x: Tensor) -> None:
+            stored.append([(t, t.clone()) for role, t in norm.tensors.items() if role in ("mean", "var")])
+            if x.numel():
+                visit(self.seen.setdefault(norm.name, Seen(norm)), norm, x.movedim(norm.axis, 1))
+
+        def after(*_: Any) -> None:
+            for tensor, values in stored.pop():
+                tensor.data.copy_(values)
+
+        try:
+            with watch(self.copy, before, after, self.norms):
+                return feeding.run(self.copy, batch)
+        finally:
+            while stored:
+                after()
+
+    def _in_eval(self, seen: Seen, norm: Norm, x: Tensor) -> None:
+        seen.non_finite |= not all(extreme.isfinite() for extreme in x.aminmax())
+        self._evaluated.setdefault(norm.name, []).append(_sample(norm, x))
+
+    def _in_training(self, seen: Seen, norm: Norm, x: Tensor) -> None:
+        means, variances, moments = self._normalise_by_batch(norm, x)
+        seen.shape = max(seen.shape, tuple(x.shape))
+        seen.counts[moments.count] += 1
+        seen.values += moments
+        seen.samples += Moments.of(np.hstack([means, variances + (means - moments.mean) ** 2]))
+        seen.batches += Moments.of(np.hstack([moments.mean, np.sqrt(moments.var)])[None])
+        if earlier := self._evaluated.get(norm.name):
+            for gap, *pair in zip((seen.inherited, seen.gap), _sample(norm, x), earlier.pop(0), strict=True):
+                gap.add(*pair)
+
+    def _with_dropout(self, seen: Seen, norm: Norm, x: Tensor) -> None:
+        seen.in_training = norm
+        seen.with_dropout += self._normalise_by_batch(norm, x)[2]
+
+    def _normalise_by_batch(self, norm: Norm, x: Tensor) -> tuple[Array, Array, Moments]:
+        """Returns each sample's means and variances too."""
+        rows = x.reshape(*x.shape[:2], -1).to(torch.promote_types(x.dtype, torch.float32))
+        centres, inner = rows.mean(2, keepdim=True), rows.shape[2]
+        means = centres[..., 0].double().numpy()
+        variances = torch.linalg.vector_norm(rows - centres, dim=2).double().square().numpy() / inner
+        between = Moments.of(means)
+        moments = Moments(len(x) * inner, between.mean, (between.squares + variances.sum(0)) * inner)
+        held = norm.tensors
+        if "mean" in held and norm.name not in self.frozen and moments.count >= FEW_VALUES:
+            for role, values in (("mean", moments.mean), ("var", moments.squares / moments.count)):
+                limit = torch.finfo(held[role].dtype).max
+                held[role].data.copy_(torch.from_numpy(values).clamp(max=limit).view(held[role].shape))
+        return means, variances, moments
+
+
+def _sample(norm: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Some elements of x, the same ones for each x of a shape, and what the layer makes of them."""
+    random = torch.Generator().manual_seed(0)
+    index = tuple(torch.randint(size, [_SAMPLE], generator=random) for size in x.shape)
+    picked = x[index].double()
+    held = {role: tensor.detach().flatten()[index[1]].double() for role, tensor in norm.tensors.items()}
+    if norm.uses_batch:
+        var, mean = torch.var_mean(x.double(), [0, *range(2, x.ndim)], correction=0)
+        held |= {"mean": mean[index[1]], "var": var[index[1]]}
+    normalised = (picked - held["mean"]) / (held["var"] + norm.eps).sqrt()
+    return picked, normalised * held.get("scale", 1) + held.get("bias", 0)
+
+
+def _is_made_up(x: Tensor) -> bool:
+    """Whether no element tells anything of its neighbours, as with torch.randn or torch.zeros."""
+    centred = x.double() - x.double().mean()
+    power = centred.square().mean()
+    for axis, size in enumerate(x.shape):
+        products = centred.narrow(axis, 1, size - 1) * centred.narrow(axis, 0, size - 1) if size > 1 else None
+        if products is not None and products.mean().abs() > 4 * power / max(products.numel(), 1) ** 0.5:
+            return False
+    return True

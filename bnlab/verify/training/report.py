@@ -1,0 +1,68 @@
+"""What the audit of a module finds, as plain data."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from bnlab.show import Document, Heading, Table, Text
+from bnlab.verify.models.report import AuditReport, Finding, Layer, count
+
+_REPEATS = 3  # findings of one kind that a display spells out
+
+
+@dataclass
+class ModuleLayer(Layer):
+    """`mode` is "train", "inference" or "frozen". `momentum` is the weight of a new batch, as in PyTorch."""
+
+    batches_tracked: int | None = None
+    # With inputs:
+    values_per_channel: int | None = None  # in the largest batch
+    misfit: float | None = None  # of the stored statistics, in standard deviations, given training's input
+    gap: float | None = None  # between its results in train and eval mode, as a share of their size
+
+
+@dataclass(frozen=True)
+class ModuleReport(AuditReport):
+    gap: float | None = None  # the same for the module's outputs
+
+    @property
+    def ok(self) -> bool:
+        """With no layer to examine, there is no pass."""
+        return bool(self.examined) and not self.errors
+
+    def plot(self) -> Any:
+        """Variances against eps and, if there were inputs, the fit of the statistics and the gap."""
+        from bnlab.show.audit import plot_module_audit
+
+        return plot_module_audit(self.layers)
+
+    def document(self) -> Document:
+        fields = {"layer": "name", "class": "form", "mode": "mode", "eps": "eps", "momentum": "momentum"}
+        if any(getattr(layer, "values_per_channel", None) for layer in self.layers):
+            fields |= {"values": "values_per_channel", "misfit": "misfit", "gap": "gap"}
+        rows = [[getattr(layer, field) for field in fields.values()] for layer in self.layers]
+        return Document(
+            f"Audit of a module with {count(len(self.layers), 'BatchNorm layer')}",
+            self._verdict(),
+            f"Examined: {'; '.join(self.examined)}." if self.examined else None,
+            f"Not examined: {'; '.join(self.not_examined)}.",
+            None
+            if self.gap is None
+            else f"The outputs in train and eval mode differ by {self.gap:.2g} of their size.",
+            Table(list(fields), rows) if rows else None,
+            Heading("Findings") if self.findings else None,
+            self._grouped_findings() if self.findings else None,
+        )
+
+    def _grouped_findings(self) -> Table:
+        """A fault of a whole backbone is in each of its layers."""
+        groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+        for finding in self.findings:
+            groups[finding.severity, finding.kind].append(finding)
+        rows: list[list[Any]] = []
+        for (severity, kind), group in groups.items():
+            label = Text(severity, "fail" if severity == "error" else "warn")
+            rows += [[label, f.node, f"{f.message} {f.remedy}".strip()] for f in group[:_REPEATS]]
+            if rest := group[_REPEATS:]:
+                rows.append([label, None, f"Also {kind} in {', '.join(str(f.node) for f in rest)}."])
+        return Table(["", "layer", "what and remedy"], rows)
