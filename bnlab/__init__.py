@@ -22,6 +22,7 @@ _HOMES = {
     "compare": "bnlab.verify.comparing.compare",
     "compile": "bnlab.model",
     "cuda_backend": "bnlab.runtime.backends",
+    "diff": "bnlab.verify.models.diff",
     "equations": "bnlab.bounding.affine",
     "export": "bnlab.exporting",
     "fold": "bnlab.folding.fold",

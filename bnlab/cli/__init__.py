@@ -26,6 +26,7 @@ COMMANDS = {
     "fixtures": "Write test inputs and expected outputs for another engine.",
     "misses": "Say which known faults a test would miss.",
     "audit": "Look for BatchNorm faults in an ONNX model.",
+    "diff": "Say which layer of two ONNX models differs first, and why.",
     "fold": "Fold an ONNX model's BatchNorm nodes into their neighbours.",
     "bounds": "Bound an ONNX model's outputs over a box of inputs.",
     "bench": "Time bnlab against its peers.",

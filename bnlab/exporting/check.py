@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 from torch import Tensor
 
-from bnlab import peers, reference
 from bnlab.errors import ModelError
 from bnlab.exporting.example import Example, Flat
-from bnlab.exporting.places import first_line
+from bnlab.peers import any_engine
 from bnlab.runtime.arrays import to_numpy
 from bnlab.verify.tolerance import for_models, from_outputs
 
@@ -34,12 +31,14 @@ def require_stateless(example: Example) -> None:
 
 
 def verify(model: onnx.ModelProto, example: Example) -> None:
-    session = _session(model)
+    session = None
     for trial, (batch, inputs, expected) in enumerate(_trials(example)):
+        feeds = dict(zip(example.input_names, map(to_numpy, inputs), strict=True))
         try:
-            actual = session(dict(zip(example.input_names, map(to_numpy, inputs), strict=True)))
-        except Exception as error:
-            found: str | None = f"the graph fails: {first_line(error)}"
+            session = session or any_engine.start(model, feeds)
+            actual = session(feeds)
+        except any_engine.Unavailable as error:
+            found: str | None = f"the graph fails: {error}"
         else:
             found = _difference(example, actual, expected, cache(partial(_noise, example, inputs, expected)))
         if not found:
@@ -135,17 +134,3 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         same = (a == b) | (np.isnan(a) & np.isnan(b))
         return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
-
-
-class BatchNormalization(OpRun):
-    """Replaces the evaluator's own, which is wrong before opset 14."""
-
-    def _run(self, x: Any, *parameters: Any, epsilon: float, **_: Any) -> tuple[np.ndarray]:
-        return (reference.batch_norm(x, *parameters, eps=epsilon).astype(x.dtype),)
-
-
-def _session(model: onnx.ModelProto) -> Any:
-    try:
-        return peers.session("onnxruntime", model, optimize=False)
-    except Exception:  # it lacks bfloat16, a float64 Conv and the newest opsets
-        return lambda feeds: ReferenceEvaluator(model, new_ops=[BatchNormalization]).run(None, feeds)

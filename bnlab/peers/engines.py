@@ -25,6 +25,9 @@ def _onnxruntime(model: onnx.ModelProto, threads: int | None, optimize: bool) ->
     options.intra_op_num_threads = threads or 0
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Such sessions are many and short-lived, so each must let go of its memory and its cores.
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return partial(session.run, [output.name for output in session.get_outputs()])
 

@@ -139,29 +139,15 @@ def _run(
     """Run the nodes, and add to `findings`. Returns how the outputs differ from the module's."""
     from bnlab.verify.models import runtime_checks
     from bnlab.verify.models.activations import Activations
-    from bnlab.verify.models.module_layers import ModuleRun
-    from bnlab.verify.models.module_outputs import compare_outputs
+
+    runtime_checks.run(Activations(model, feeds, nodes), nodes, backend, findings)
+    if module is None:
+        return []
+    from bnlab.verify.models import module_checks
 
     named = {value.name or "": array for value, array in feeds.items()}
-    module_run = None if module is None else ModuleRun(module, named)
-    activations = Activations(model, feeds, nodes, list(model.graph.outputs) if module_run else ())
-    for seen in runtime_checks.run(activations, nodes, backend, findings):
-        if module_run is not None:
-            module_run.compare(seen)
-        del seen
-    if module_run is None:
-        return []
-    outputs = compare_outputs(model, activations, module_run.outputs, module, named)
-    findings[:0] = module_run.findings(outputs, len(nodes))
-    why = "no layer of it is like them, or an earlier one differs"
-    coverage.add(
-        "{} against the module's layers",
-        len(module_run.agreed) + bool(module_run.parting),
-        len(nodes),
-        why=why,
-    )
-    coverage.of_outputs(outputs.compared, len(model.graph.outputs), outputs.left)
-    return outputs.compared
+    findings[:0], outputs = module_checks.examine(model, named, module, coverage)
+    return outputs
 
 
 def _bind(graph: ir.Graph, inputs: Any) -> dict[ir.Value, Array]:

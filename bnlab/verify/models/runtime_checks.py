@@ -1,7 +1,6 @@
 """Findings that need inputs: each top-level BN runs through the generated kernels on its real activations."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ from bnlab import functional, reference
 from bnlab.dtypes import FLOAT16, FLOATS, Array
 from bnlab.errors import InputError, ModelError
 from bnlab.graph import batchnorm
-from bnlab.verify.models.activations import Activations, RunFailed, Unavailable
+from bnlab.peers.any_engine import RunFailed, Unavailable
+from bnlab.verify.models.activations import Activations
 from bnlab.verify.models.report import Finding, Layer
 from bnlab.verify.models.static_checks import FLOAT16_MAX, KEEP_WIDE, parameter_findings
 from bnlab.verify.tolerance import for_models
@@ -19,32 +19,18 @@ from bnlab.verify.tolerance import for_models
 _OUTLIER = 20  # standard deviations: with matching statistics, no channel is this far out
 
 
-@dataclass(frozen=True)
-class NodeRun:
-    """A node's real input and its float64 output, for as long as the caller needs them."""
-
-    node: ir.Node
-    layer: Layer
-    x: Array
-    y: Array
-
-
 def run(
     activations: Activations, nodes: Mapping[ir.Node, Layer], backend: str, findings: list[Finding]
-) -> Iterator[NodeRun]:
+) -> None:
     """Check the nodes in turn, and add to `findings`."""
     for node, layer in nodes.items():
         try:
-            x, *parameters = activations.arguments(node)
             with np.errstate(all="ignore"):
-                seen = _check(activations, node, layer, x, parameters, backend, findings)
+                _check(activations, node, layer, backend, findings)
         except Unavailable as error:
             findings.append(_not_run(layer, error))
         except (ModelError, InputError) as error:
             findings.append(layer.finding("error", "malformed", str(error), ""))
-        else:
-            yield seen
-            del x, seen
         activations.skip(node)
 
 
@@ -63,11 +49,10 @@ def _check(
     activations: Activations,
     node: ir.Node,
     layer: Layer,
-    given: Array,
-    parameters: list[Array],
     backend: str,
-    findings: list[Finding],
-) -> NodeRun:
+    findings: list[Finding]
+) -> None:
+    given, *parameters = activations.arguments(node)
     spec = batchnorm.parse(node, layer.opset)
     per_element = spec.per_element(given.shape, [parameter.shape for parameter in parameters])
     if any(array.dtype not in FLOATS for array in (given, *parameters)):
@@ -103,7 +88,6 @@ def _check(
             findings += _accuracy_findings(
                 layer, _ours(spec, x, flat, backend), theirs, exact, rounded, backend
             )
-    return NodeRun(node, layer, given, exact.reshape(given.shape))
 
 
 def _ours(spec: batchnorm.Spec, x: Array, parameters: list[Array], backend: str) -> Any:
@@ -167,7 +151,7 @@ def _fit_findings(layer: Layer, eps: float, count: int) -> Iterator[Finding]:
             f"The stored statistics don't fit the given inputs in {{}}: the mean is typically "
             f"{np.median(shift[misfit]):.3g} standard deviations away, and the spread is "
             f"{np.median(spread[misfit]):.3g} times the stored one.",
-            "Check the preprocessing (range, mean, channel order), or estimate the statistics again.",
+            "Check the preprocessing (range, mean, channel order), or call bnlab.recalibrate.",
             misfit,
         )
 

@@ -1,4 +1,4 @@
-"""The errors that `audit` and `export` allow in a layer of a model, and in a whole network."""
+"""The errors that `audit`, `diff` and `export` allow in a layer of a model, and in a whole network."""
 
 from collections.abc import Iterable
 
@@ -14,16 +14,20 @@ from bnlab.verify.tolerance.from_outputs import LIMITS
 KERNEL_EPSILONS = 32  # of a channel's largest term
 PEER_FACTOR = 16  # times a kernel's bound, before onnxruntime's error gets a note
 
-# A BN node, against the module's layer. Activations are judged relative to the tensor's largest value.
-ACTIVATION_RTOL = 1e-4  # how far two right float32 engines may drift apart
-ACTIVATION_EPSILONS = 16  # the same for 16-bit types
-LAYER_OUTPUT_FACTOR = 4  # a layer may amplify its input's error by this much
-PARAMETER_RTOL = 1e-6  # ONNX stores eps, and most parameters, as float32
-HALF_PARAMETER_ATOL = 1e-7  # tiny values underflow in 16 bits
+# A layer of one model against another's, on the same input: root-mean-square errors in each channel.
+LAYER_EPSILONS = {2: 2, 4: 64}  # of the channel's scale, by the size of the type
+SMALL_CHANNEL = 1 / 4  # of the median channel's size, which counts towards each one's scale
+CURVE_EPSILONS = 4  # absolute, in float32: activations subtract from 1
+DISTURBANCE_EPSILONS = {2: 1 / 2, 4: 16}  # how far each step's inputs are moved, to measure a sensitivity
+LAYER_SENSITIVITY_RUNS = 3  # if channels have few values, and else one
+LAYER_SENSITIVITY_FACTOR = 3  # times a channel's change in those runs
+OUTPUT_SENSITIVITY_FACTOR = 8  # the same for each element of a network's outputs
+ELEMENT_FACTOR = 4  # an element's error, against its channel's root mean square
+CAUSE_FACTOR = 4  # times a layer's limit: how near an experiment must come to the wrong values
+CAUSE_REMAINDER = 0.5  # of the layer's error, which it may leave at most
+GROSS_ERROR = 0.05  # no fault this large leaves a network's outputs as they were
 
-# A network's outputs, where the module's own rounding error is measured.
-HALF_ERROR_FACTOR = 4  # times the module's error in 16 bits, against its float32 run
-HALF_ERROR_LIMIT = 0.1  # a larger mean relative error is not rounding
+# An export's outputs, where the module's own rounding error is measured.
 SENSITIVITY_RUNS = 6  # with perturbed inputs and weights
 SENSITIVITY_EPSILONS = 2  # the perturbation's relative standard deviation
 SENSITIVITY_FACTOR = 8  # times the largest change in an output over those runs
@@ -46,26 +50,21 @@ def peer_bound(kernel_bounds: Array) -> Array:
     return np.asarray(PEER_FACTOR * np.maximum(kernel_bounds, np.median(kernel_bounds)))
 
 
-def activation_rtol(dtype: DType) -> float:
-    return max(ACTIVATION_RTOL, ACTIVATION_EPSILONS * float(ml_dtypes.finfo(dtype).eps))
+def channel_scale(sizes: Array) -> Array:
+    """From each channel's root mean square. A large channel hides no other, and a dead one raises no alarm."""
+    live = sizes[sizes > 0]
+    return np.asarray(sizes + SMALL_CHANNEL * (np.median(live) if live.size else np.finfo(FLOAT32).tiny))
 
 
-def same_parameter(a: Array, b: Array, dtype: DType) -> bool:
-    """Whether a node and a module hold the same values, in a model whose activations are of `dtype`."""
-    half = dtype.itemsize == 2
-    rtol, atol = (float(ml_dtypes.finfo(dtype).eps), HALF_PARAMETER_ATOL) if half else (PARAMETER_RTOL, 0)
-    return a.shape == b.shape and np.allclose(a, b, rtol=rtol, atol=atol, equal_nan=True)
+def layer_bound(dtype: DType, scale: Array, curved: bool) -> Array:
+    """For each channel. A `curved` layer computes a function such as a sigmoid."""
+    info = ml_dtypes.finfo(dtype)
+    floor = float(info.smallest_subnormal) + curved * CURVE_EPSILONS * float(np.finfo(FLOAT32).eps)
+    return LAYER_EPSILONS[dtype.itemsize] * float(info.eps) * scale + floor
 
 
-def half_bound(actual: Array, narrow: Array, wide: Array) -> Array | None:
-    """A bound from the module's runs in 16 bits and in float32. None if `actual` errs more on average."""
-    exact = wide.astype(FLOAT64)
-    scale = scale_of(exact)
-    with np.errstate(all="ignore"):
-        errors, own = (np.abs(y.astype(FLOAT64) - exact) / scale for y in (actual, narrow))
-    if not errors.mean() <= HALF_ERROR_FACTOR * own.mean() <= HALF_ERROR_FACTOR * HALF_ERROR_LIMIT:
-        return None
-    return np.asarray(HALF_ERROR_FACTOR * own.max() * scale)
+def disturbance(dtype: DType) -> float:
+    return DISTURBANCE_EPSILONS[dtype.itemsize] * float(ml_dtypes.finfo(dtype).eps)
 
 
 def sensitivity_bound(expected: Array, moved: Array) -> Array:

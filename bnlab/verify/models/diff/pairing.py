@@ -1,0 +1,220 @@
+"""Walks two sides in step, and pairs their values by what they hold, whatever they are called.
+
+The reference runs freely. Each value of the suspect that finds a partner is overwritten with it, so every
+layer gets the right input. Where nothing agrees, the wrong layer is the earliest pair of values such that
+overwriting one with the other makes a later value agree again.
+"""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from bnlab.dtypes import Array
+from bnlab.verify.models.diff.layouts import Layout, distance, layouts
+from bnlab.verify.models.diff.pair import Pair, Part
+from bnlab.verify.models.diff.steps import AFFINE, WEIGHTED, Side, is_float
+from bnlab.verify.models.diff.walk import Walk
+
+_NEAR = 0.05  # the distance within which two values are worth comparing in full
+_TRIES = 3  # partners for one value that are compared in full
+_GUESSES = 24  # candidates for one wrong layer that are put to the test
+# Heavy steps that a side may run past its last partners: at first, then where a converter merged layers.
+_CLOSE, _FAR, _FARTHEST = 1, 4, 12
+
+
+class Pairing:
+    """`ends` are the values that must be partners: the outputs, as (reference's, suspect's)."""
+
+    def __init__(self, reference: Side, suspect: Side, ends: set[tuple[str, str]]) -> None:
+        self.a, self.b, self.ends = Walk(reference, False), Walk(suspect, True), ends
+        self.inherited: Array | None = None  # the suspect's free value for the last pair, as it is laid out
+        self._numbers = count()
+        self._tried: dict[str, set[str]] = {}  # for each value of the suspect
+        self._axes: dict[int, tuple[int, ...]] = {}  # the last layout seen at each rank
+        self._seen_wrong = False
+
+    def __iter__(self) -> Iterator[tuple[Pair, bool]]:
+        """Each layer, and whether its pairing is certain."""
+        done = set()
+        while found := self._next():
+            pair = found[0]
+            done.add((pair.reference.output, pair.suspect.output))
+            self._settle(pair)
+            yield found
+            del found, pair
+        for u, v in sorted(self.ends - done):
+            if isinstance(y := self.a.values.get(u), np.ndarray) and isinstance(self.b.values.get(v), np.ndarray):
+                if self.a.stretch(u) or self.b.stretch(v):
+                    pair = self._closest(u, v) or self._pair(u, v, self._usual(y, self.b.values[v]))
+                    self._settle(pair)
+                    yield pair, True
+
+    def _next(self) -> tuple[Pair, bool] | None:
+        if pair := self._agreeing(_CLOSE):
+            return pair, True
+        guesses = self._guesses()
+        # A gross difference may be a factor that a converter moved to a later layer.
+        gross = not any(self._distance(pair) < _NEAR for pair in guesses)
+        if gross and not self._seen_wrong and (pair := self._agreeing(_FAR)):
+            return pair, True
+        simple = [pair for pair in guesses if len(self.a.roots(pair.reference.output)) == 1]
+        for group in simple, [pair for pair in guesses if pair not in simple]:
+            if pair := next(filter(self._restores, group[:_GUESSES]), None):
+                return pair, True
+            # With several wrong layers in a row, or side by side, no one change restores anything.
+            if pair := min(filter(self._is_whole, group), key=self._unlikeness, default=None):
+                return pair, False
+        if pair := self._agreeing(_FARTHEST):
+            return pair, True
+        pair = next(filter(self._restores, self._guesses(alike=False)[:_GUESSES]), None)
+        return pair and (pair, True)
+
+    def _agreeing(self, horizon: int) -> Pair | None:
+        while self.a.advance(horizon):
+            pass
+        while True:
+            for v in self.b.unpaired():
+                tried = self._tried.setdefault(v, set())
+                fresh = [u for u in self.a.unpaired() if u not in tried]
+                tried.update(fresh)
+                if pair := self._partner(v, fresh):
+                    return pair
+            if not self.b.advance(horizon):
+                return None
+
+    def _partner(self, v: str, candidates: list[str]) -> Pair | None:
+        def rank(pair: Pair) -> tuple[float, bool]:
+            # Rounding can hide a step that changes little, such as an untrained BatchNorm.
+            other = self.a.producer[pair.reference.output].op != self.b.producer[v].op
+            return self._distance(pair) * (1 + other / 2), other
+
+        pairs = filter(None, (self._closest(u, v) for u in candidates))
+        near = [p for p in pairs if bool(p.reference.work) == bool(p.suspect.work) and self._distance(p) < _NEAR]
+        return next((pair for pair in sorted(near, key=rank)[:_TRIES] if pair.ok), None)
+
+    def _guesses(self, alike: bool = True) -> list[Pair]:
+        """Unpaired values that come from the same partners, by the same number of heavy steps if `alike`."""
+        guesses = []
+        for v in self.b.unpaired():
+            found = []
+            for u in self.a.unpaired():
+                if alike and self.a.roots(u) != self.b.roots(v):
+                    continue
+                a, b = self.a.values[u], self.b.values[v]
+                pair = self._closest(u, v) or self._pair(u, v, self._usual(a, b))
+                heavy = len(pair.reference.heavy), len(pair.suspect.heavy)
+                if alike and heavy not in ((0, 0), (1, 1)):
+                    continue
+                # Only a window can make another shape out of the same input.
+                if (pair.reference.work or pair.suspect.work) and (
+                    pair.layout.fits or (a.ndim == b.ndim and all(heavy))
+                ):
+                    found.append(pair)
+                elif pair.layout.fits and pair.reference.steps and pair.suspect.steps:
+                    found.append(pair)
+            guesses += sorted(found, key=lambda pair: (not pair.layout.fits, _other_weights(pair)))
+        return guesses
+
+    def _restores(self, pair: Pair) -> bool:
+        """Whether a later value agrees once the suspect's is overwritten."""
+        u, v = pair.reference.output, pair.suspect.output
+        if (u, v) in self.ends:
+            return True
+        b = self.b
+        kept = dict(b.values), set(b.open), dict(b.failed)
+        b.overwrite(v, self._forced(pair))
+        later = {name for step in self.a.after(u) for name in step.outputs}
+        seen = set(b.values)
+        try:
+            # One heavy step past the guess is enough, and the reference must get that far too.
+            horizon = len(pair.suspect.heavy) + 1
+            while b.advance(horizon):
+                for name in (name for name in b.unpaired() if name not in seen):
+                    seen.add(name)
+                    if v not in (source for step in b.stretch(name) for source in step.inputs):
+                        continue
+                    depth = len(Part.of(b, name).heavy) - len(pair.suspect.heavy) + len(pair.reference.heavy)
+                    while self.a.advance(depth):
+                        later = {name for step in self.a.after(u) for name in step.outputs}
+                    candidates = [w for w in self.a.unpaired() if w in later or (w, name) in self.ends]
+                    if (found := self._partner(name, candidates)) and self._confirms(pair, found):
+                        return True
+            return False
+        finally:
+            b.values, b.open, b.failed = kept
+
+    def _confirms(self, guess: Pair, later: Pair) -> bool:
+        """A step that only moves data agrees whatever it is given."""
+        if (later.reference.output, later.suspect.output) in self.ends:
+            return True
+        return len(later.suspect.work) > len(guess.suspect.work) and len(later.reference.work) > len(
+            guess.reference.work
+        )
+
+    def _is_whole(self, pair: Pair) -> bool:
+        """Whether both sides compute something, and end where a layer does."""
+        a, b = pair.reference, pair.suspect
+        if self.a.is_midway(a.output) or self.b.is_midway(b.output):
+            return bool(a.work) and [s.op for s in a.work] == [s.op for s in b.work] and self._goes_on_alike(pair)
+        return bool(a.work and b.work)
+
+    def _goes_on_alike(self, pair: Pair) -> bool:
+        ops = [
+            [step.op for step in walk.readers[part.output]]
+            for walk, part in ((self.a, pair.reference), (self.b, pair.suspect))
+        ]
+        return ops[0] == ops[1]
+
+    def _unlikeness(self, pair: Pair) -> tuple[Any, ...]:
+        curves = [sum(s.op not in AFFINE for s in part.work) for part in (pair.reference, pair.suspect)]
+        return curves[0] != curves[1], not pair.layout.fits, _other_weights(pair), max(curves)
+
+    def _settle(self, pair: Pair) -> None:
+        u, v, number = pair.reference.output, pair.suspect.output, next(self._numbers)
+        self._seen_wrong |= not pair.ok
+        self._axes[len(pair.layout.axes)] = pair.layout.axes
+        for step in self.b.after(v):
+            for name in step.outputs:
+                self._tried.pop(name, None)
+        self.a.settle(u, number)
+        self.b.settle(v, number)
+        self.b.overwrite(v, self._forced(pair))
+        self.inherited = (self.b.free or {}).get(v)
+        self.a.drop_unused()
+        self.b.drop_unused()
+
+    def _forced(self, pair: Pair) -> Array:
+        right, wrong = pair.layout.to_suspect(pair.reference.y), pair.suspect.y
+        return np.asarray(right, wrong.dtype, order="C" if self.b.side.kind != "module" else "K")
+
+    def _closest(self, u: str, v: str) -> Pair | None:
+        a, b = self.a.values[u], self.b.values[v]
+        if not (options := layouts(a.shape, b.shape)):
+            return None
+        if len(options) > 1 and is_float(a):
+            usual = self._axes.get(b.ndim, options[0].axes)
+            # Unrelated values are about equally far apart in every layout.
+            options = (min(options, key=lambda o: distance(a, b, o) * (1 if o.axes == usual else 1.5)),)
+        return self._pair(u, v, options[0])
+
+    def _usual(self, a: Array, b: Array) -> Layout:
+        """For values of different sizes: as they are, unless only moved channels would match."""
+        same = tuple(range(b.ndim))
+        moved = a.ndim == b.ndim > 1 and a.shape[1] != b.shape[1]
+        return Layout(self._axes.get(b.ndim, same) if moved else same, b.shape, a.shape)
+
+    def _pair(self, u: str, v: str, layout: Layout) -> Pair:
+        return Pair(Part.of(self.a, u), Part.of(self.b, v), layout)
+
+    @staticmethod
+    def _distance(pair: Pair) -> float:
+        return distance(pair.reference.y, pair.suspect.y, pair.layout) if pair.layout.fits else 2
+
+
+def _other_weights(pair: Pair) -> bool:
+    """Tells apart two branches that start from one value and give the same shape."""
+    steps = (part.find(*WEIGHTED) for part in (pair.reference, pair.suspect))
+    sizes = [step.node.parameters[1].size for step in steps if step and step.node and 1 in step.node.parameters]
+    return len(set(sizes)) > 1

@@ -1,0 +1,111 @@
+"""What `diff` finds, as plain data."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bnlab.errors import InputError
+from bnlab.graph.writing import write_files
+from bnlab.show import Document, Heading, Report, Table, Text, verdict
+from bnlab.verify.comparing.compare import difference_table
+from bnlab.verify.comparing.difference import Difference
+from bnlab.verify.models.report import count
+
+_SHOWN = 24  # rows of a display; to_dict() has them all
+
+
+@dataclass
+class LayerDiff:
+    """The steps of both sides between paired values. Errors are the worst channel's, as a share of its size."""
+
+    name: str
+    op: str
+    a: tuple[str, ...]  # the names of its steps on each side
+    b: tuple[str, ...]
+    shape: tuple[int, ...]
+    own: float  # given the right input
+    inherited: float | None  # what the error of its input adds; None if an earlier fault stops that run
+    allowed: float  # for `own`
+    ok: bool
+    kind: str | None = None  # of the cause
+    cause: str | None = None
+    remedy: str | None = None
+    node: str | None = None  # the step that the cause is in, on the side under suspicion
+
+
+@dataclass(frozen=True)
+class DiffReport(Report):
+    """`causes` is empty if the sides agree. `first` names the first layer that is wrong given the right input."""
+
+    sides: tuple[str, str]
+    first: str | None
+    causes: list[str]
+    layers: list[LayerDiff]
+    outputs: list[Difference]
+    examined: list[str]
+    not_examined: list[str]
+    reproducer: dict[str, bytes] | None = field(default=None, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.causes
+
+    @property
+    def wrong(self) -> list[LayerDiff]:
+        return [layer for layer in self.layers if not layer.ok]
+
+    def plot(self) -> Any:
+        """Each layer's own and inherited error, against depth."""
+        from bnlab.show.diff import plot_diff
+
+        return plot_diff(self.layers)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the first wrong layer as an ONNX test: model.onnx, with its inputs and the right output."""
+        if self.first is None:
+            raise InputError("No layer is wrong, so there is none to save.")
+        if self.reproducer is None:
+            raise InputError(
+                f"Layer {self.first!r} has no ONNX form to save. Compare with an export of the module."
+            )
+        write_files({Path(folder, name): data for name, data in self.reproducer.items()}, make_folders=True)
+        return Path(folder, "model.onnx")
+
+    def document(self) -> Document:
+        shown = self._shown()
+        hidden = len(self.layers) - len(shown)
+        remedy = next((layer.remedy for layer in self.wrong), None)
+        return Document(
+            f"Diff of a ({self.sides[0]}) and b ({self.sides[1]})",
+            self._verdict(),
+            *(f"- {cause}." for cause in self.causes),
+            remedy,
+            f"Examined: {'; '.join(self.examined)}." if self.examined else None,
+            f"Not examined: {'; '.join(self.not_examined)}.",
+            Table(
+                ["layer", "operator", "shape", "own error", "allowed", "inherited", ""],
+                [[x.name, x.op, x.shape, x.own, x.allowed, x.inherited, verdict(x.ok)] for x in shown],
+            )
+            if shown
+            else None,
+            Text(f"... and {hidden:,} more, which the JSON report lists.", "muted") if hidden else None,
+            Heading("Outputs") if self.outputs else None,
+            difference_table(self.outputs) if self.outputs else None,
+        )
+
+    def _verdict(self) -> Text:
+        if self.first is not None:
+            others = f" of {len(self.wrong)} wrong layers" if len(self.wrong) > 1 else " wrong layer"
+            return Text(f"They differ. The first{others} is {self.first!r}.", "fail")
+        if self.causes:
+            return Text("They differ." if self.outputs else "They could not be compared.", "fail")
+        if not self.examined:
+            return Text("Nothing was examined, so there is no verdict.", "warn")
+        return Text(f"They agree in {count(len(self.layers), 'layer')} and {count(len(self.outputs), 'output')}.", "pass")
+
+    def _shown(self) -> list[LayerDiff]:
+        """The layers around the first wrong one, or else the last, where rounding has grown most."""
+        first = next((i for i, layer in enumerate(self.layers) if not layer.ok), len(self.layers))
+        start = max(0, min(first - 4, len(self.layers) - _SHOWN))
+        return self.layers[start : start + _SHOWN]
