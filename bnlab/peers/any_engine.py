@@ -66,7 +66,9 @@ class BatchNormalization(OpRun):
         if outputs == 1 and not getattr(self, "training_mode", 0):
             return (reference.batch_norm(x, *parameters, eps=epsilon).astype(x.dtype),)
         y, *batch = reference.batch_norm_train(x, *parameters[:2], eps=epsilon)[:3]
-        running = (momentum * old + (1 - momentum) * new for old, new in zip(parameters[2:], batch, strict=True))
+        running = (
+            momentum * old + (1 - momentum) * new for old, new in zip(parameters[2:], batch, strict=True)
+        )
         return (y.astype(x.dtype), *(v.astype(parameters[2].dtype) for v in (*running, *batch)))[:outputs]
 
 

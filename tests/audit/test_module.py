@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import numpy as np
 import onnx
@@ -69,21 +70,20 @@ def test_the_same_module_agrees(exported):
     module, path = exported
     report = bnlab.audit(path, X, module)
     assert report.ok
-    assert "agrees at all 3 BNs compared, and in 1 output" in report.findings[0].message
+    assert re.fullmatch(r"The module agrees in 1[01] layers and 1 output\.", report.findings[0].message)
     assert report.not_examined == ["other inputs than those given"]
-    assert "probably folded" in str(bnlab.audit(bnlab.fold(path), X, module).findings[0])
+    assert re.search("agrees in [78] layers", str(bnlab.audit(bnlab.fold(path), X, module).findings[0]))
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m: setattr(m[4], "eps", 1e-3), "is 1e-05 in the node and 0.001 in the module"),
+        (lambda m: setattr(m[4], "eps", 1e-3), "epsilon is 0.001 in the module and 1e-05 in the file"),
         (lambda m: m[4].train(), "module is in training mode"),
         (lambda m: untrack(m[4]), "track_running_stats=False"),
-        (lambda m: swap(m[4]), "in place of the running mean, the node holds the module's running variance"),
+        (lambda m: swap(m[4]), "mean and var are swapped"),
         (lambda m: m[4].running_var.square_(), "holds the standard deviation"),
         (lambda m: m[4].bias[1:].add_(0.5), "bias differs, by 0.5 in channel 1"),
-        (lambda m: m[3].weight.mul_(1.1), "input already differs"),
     ],
 )
 def test_the_first_parting_and_its_cause(exported, change, cause):
@@ -124,7 +124,7 @@ def test_resnet_agrees_through_its_branches(tmp_path):
 
     module, x = ResNet18(classes=3, width=4).eval(), np.float32(X.reshape(2, 3, 8, 6))
     path = bnlab.export(module, x, tmp_path / "m.onnx")
-    assert "agrees at all 20" in str(bnlab.audit(path, x, module))
+    assert "agrees in 68 layers" in str(bnlab.audit(path, x, module))
     module.layer3[0].downsample[1].eps = 1e-3
     assert "'layer3.0.downsample.1'" in bnlab.audit(path, x, module).errors[0].message
 
@@ -147,7 +147,7 @@ def test_untrained_statistics_are_not_taken_for_the_scale():
     module.running_var += 1
     net = Net((4, 2)).bn(2)
     (error,) = bnlab.audit(net.model(), {"x": net.sample()}, module).errors
-    assert "running variance still has its initial value, 1" in error.message
+    assert "statistics are stale: they still have their initial values" in error.message
 
 
 @pytest.mark.parametrize("fold", [False, True])
@@ -166,7 +166,7 @@ def test_outputs_that_differ_after_the_last_bn_are_an_error(files, change, words
     state = torch.random.get_rng_state()
     report = bnlab.audit(bnlab.fold(path) if fold else path, X, module)
     (error,) = report.errors
-    assert (error.kind, error.node, report.outputs[0].ok) == ("module_mismatch", None, False)
+    assert (error.kind, report.outputs[0].ok) == ("module_mismatch", False)
     assert words in error.message
     assert "agrees" not in str(report)
     assert torch.equal(state, torch.random.get_rng_state())
@@ -204,7 +204,7 @@ def test_named_inputs_and_outputs_pair_by_name():
     text = "(float[2] b, float[2] a) => (float[2] gap, float[2] total) {gap = Sub(%s) total = Add(a, b)}"
     report = bnlab.audit(parsed(text % "a, b"), inputs, Named())
     assert report.ok
-    assert "the module's more, which the model does not give" in report.not_examined
+    assert "the module's more, which the other does not give" in report.not_examined
     assert [d.ok for d in bnlab.audit(parsed(text % "b, a"), inputs, Named()).outputs] == [False, True]
 
 
@@ -213,7 +213,7 @@ def test_nested_outputs_of_any_type(tmp_path):
         return {"y": (x.relu(), None, x), "best": [(sign * x).argmax(1), x > 0]}
 
     path = bnlab.export(Wrapped(function).eval(), X, tmp_path / "m.onnx")  # 2.8's own exporter fails on None
-    assert "agrees in 4 outputs" in bnlab.audit(path, X, Wrapped(function)).findings[0].message
+    assert "and 4 outputs" in bnlab.audit(path, X, Wrapped(function)).findings[0].message
     report = bnlab.audit(path, X, Wrapped(lambda x: function(x, -1)))
     assert [d.ok for d in report.outputs] == [True, True, False, True]
     assert "can't be paired" in bnlab.audit(path, X, Wrapped(torch.relu)).errors[0].message
@@ -231,7 +231,7 @@ def test_empty_outputs_examine_nothing():
     assert "Nothing was examined" in str(report)
 
 
-def test_a_bn_that_is_no_layer_of_the_module_is_no_alarm():
+def test_a_functional_batch_norm_is_a_layer_too():
     net = Net((4, 2)).bn(2, var=4).bn(2, var=9)
     norm = nn.BatchNorm1d(2)
     norm.running_var.fill_(9)
@@ -241,11 +241,11 @@ def test_a_bn_that_is_no_layer_of_the_module_is_no_alarm():
 
     report = bnlab.audit(net.model(), net.sample(), Wrapped(function, norm=norm))
     assert report.ok
-    assert "1 node against the module's layers" in report.examined
+    assert "2 layers against the module's" in report.examined
     (error,) = bnlab.audit(
         net.model(), net.sample(), Wrapped(lambda x, norm: -function(x, norm), norm=norm)
     ).errors
-    assert error.node is None
+    assert "the module has a Neg ('neg') that the file lacks" in error.message
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

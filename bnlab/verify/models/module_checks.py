@@ -28,10 +28,7 @@ def examine(
         try:
             return compare((Subject("a", module), Subject("b", model)), feeds, progress=True)
         except InputError as error:
-            raise InputError(
-                f"The module fails on the model's inputs {list(feeds)}: {error.__cause__.__cause__ or error}. "  # type: ignore[union-attr]
-                "Pass the module that the model was exported from."
-            ) from error
+            raise InputError(f"{error.__cause__} Pass the module that the file was exported from.") from error
 
     found = against(module)
     report = found.report
@@ -49,15 +46,16 @@ def examine(
     node, sentences, remedy = None, [found.problem], _AGAIN
     for layer in report.wrong[:1]:
         node = layer.node
-        sentences.insert(0, f"This is the first layer where the file parts from the module ({layer.name!r}): {layer.cause}")
+        sentences.insert(
+            0, f"This is the first layer where the file parts from the module ({layer.name!r}): {layer.cause}"
+        )
     if any(part.training for part in module.modules()):
         from bnlab.torch_modules import cpu_copy
 
         # Each run in training mode has moved its statistics since the export.
         agrees = against(cpu_copy(module).eval()).report.ok
-        sentences.append(
-            f"The module is in training mode, {'and in eval mode they agree' if agrees else 'but they differ in eval mode too'}"
-        )
+        outcome = "and in eval mode they agree" if agrees else "but they differ in eval mode too"
+        sentences.append(f"The module is in training mode, {outcome}")
         remedy = _EVAL if agrees else f"{_EVAL} {_AGAIN}"
     message = " ".join(f"{sentence}." for sentence in sentences if sentence)
     return [Finding("error", "module_mismatch", node, message, remedy)], report.outputs

@@ -46,11 +46,7 @@ def _not_run(layer: Layer, error: Unavailable) -> Finding:
 
 
 def _check(
-    activations: Activations,
-    node: ir.Node,
-    layer: Layer,
-    backend: str,
-    findings: list[Finding]
+    activations: Activations, node: ir.Node, layer: Layer, backend: str, findings: list[Finding]
 ) -> None:
     given, *parameters = activations.arguments(node)
     spec = batchnorm.parse(node, layer.opset)

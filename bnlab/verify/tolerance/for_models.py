@@ -19,12 +19,15 @@ LAYER_EPSILONS = {2: 2, 4: 64}  # of the channel's scale, by the size of the typ
 SMALL_CHANNEL = 1 / 4  # of the median channel's size, which counts towards each one's scale
 CURVE_EPSILONS = 4  # absolute, in float32: activations subtract from 1
 DISTURBANCE_EPSILONS = {2: 1 / 2, 4: 16}  # how far each step's inputs are moved, to measure a sensitivity
-LAYER_SENSITIVITY_RUNS = 3  # if channels have few values, and else one
+LAYER_SENSITIVITY_RUNS = 4  # if channels have few values, and else one
 LAYER_SENSITIVITY_FACTOR = 3  # times a channel's change in those runs
 OUTPUT_SENSITIVITY_FACTOR = 8  # the same for each element of a network's outputs
 ELEMENT_FACTOR = 4  # an element's error, against its channel's root mean square
 CAUSE_FACTOR = 4  # times a layer's limit: how near an experiment must come to the wrong values
 CAUSE_REMAINDER = 0.5  # of the layer's error, which it may leave at most
+EPS_RTOL = 0.01  # a file may hold eps in 16 bits
+GAIN_EPSILONS = 8  # of float32: how far a fold's gains must be off, to be read as another eps
+GAIN_REMAINDER = 0.2  # of that, which this eps may leave unexplained
 GROSS_ERROR = 0.05  # no fault this large leaves a network's outputs as they were
 
 # An export's outputs, where the module's own rounding error is measured.
@@ -51,7 +54,7 @@ def peer_bound(kernel_bounds: Array) -> Array:
 
 
 def channel_scale(sizes: Array) -> Array:
-    """From each channel's root mean square. A large channel hides no other, and a dead one raises no alarm."""
+    """From each channel's root mean square. A large one hides no other, and a dead one is no alarm."""
     live = sizes[sizes > 0]
     return np.asarray(sizes + SMALL_CHANNEL * (np.median(live) if live.size else np.finfo(FLOAT32).tiny))
 

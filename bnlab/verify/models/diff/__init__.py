@@ -24,6 +24,6 @@ def diff(a: Any, b: Any, inputs: Any, *, progress: bool = True) -> DiffReport:
         side, error = found.failure
         subject = subjects[found.sides.index(side)]
         raise InputError(
-            f"Side {subject.letter}, the {subject.kind}: It fails on {described(side.feeds)}: {error}"
+            f"Side {subject.letter} (the {subject.kind}): It fails on {described(side.feeds)}: {error}"
         ) from error
     return found.report

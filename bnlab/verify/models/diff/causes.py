@@ -1,6 +1,6 @@
 """Why a layer is wrong. A cause is named only if making that change to one side gives the other's values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
@@ -10,41 +10,64 @@ import onnx
 from bnlab.dtypes import FLOAT16, Array
 from bnlab.verify.comparing.compare import describe
 from bnlab.verify.comparing.difference import measure
-from bnlab.verify.models.diff import norm_causes
+from bnlab.verify.models.diff import input_causes, norm_causes
 from bnlab.verify.models.diff.pair import Pair, Part
 from bnlab.verify.models.diff.steps import HEAVY, MOVES, POOLS, WEIGHTED, Node, Step, is_float
-from bnlab.verify.models.diff.trial import Cause, Causes, Trial
+from bnlab.verify.models.diff.trial import Cause, Causes, Trial, shown
 from bnlab.verify.tolerance import for_models
 
-_COLOURS = 4  # an input with more channels is no picture
+_LISTED = 8  # values of a constant that a message spells out
 _PADDING = ("pads", "auto_pad")
 _ONES = ("strides", "dilations")
-_ACTIVATIONS = {"Clip", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu", "Relu", "Selu"}
+_ACTIVATIONS = {
+    "Clip",
+    "Elu",
+    "Gelu",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "Mish",
+    "PRelu",
+    "Relu",
+    "Selu",
+}
 _ACTIVATIONS |= {"LogSoftmax", "Sigmoid", "Softmax", "Softplus", "Swish", "Tanh"}
-_PREPARE = "Give both sides the same preprocessing."
 
 
 def cause_of(pair: Pair) -> Cause:
     """The narrowest experiments come first, and each is tried on both sides before the next."""
     trials = Trial(pair, pair.reference, pair.suspect), Trial(pair, pair.suspect, pair.reference)
-    experiments: list[Callable[[Trial], Causes]] = [
-        _overflow,
-        _padding_step,
-        _attributes,
-        _input_scale_or_order,
-        _rearranged_weight,
-        _missing_bias,
-        norm_causes.known,
-        norm_causes.parameters,
-        _input_normalisation,
-        _missing_step,
-        _constants,
-        _other_operator,
-        norm_causes.searched,
-        norm_causes.fitted,
-    ]
-    found = (cause for experiment in experiments for trial in trials for cause in experiment(trial))
+    rounds = zip(*map(_experiments, trials), strict=True)
+    found = (cause for both in rounds for causes in both for cause in causes)
     return next(found, None) or _unknown(trials[0])
+
+
+def _experiments(trial: Trial) -> list[Causes]:
+    if trial.pair.is_close:
+        return [_hidden_eps(trial)]
+    norm = norm_causes.case_of(trial)
+    return [
+        _overflow(trial),
+        _padding_step(trial),
+        _attributes(trial),
+        input_causes.scale_or_order(trial),
+        _rearranged_weight(trial),
+        _missing_bias(trial),
+        norm_causes.known(norm),
+        norm_causes.parameters(norm),
+        input_causes.normalisation(trial),
+        _missing_step(trial),
+        _constants(trial),
+        _other_operator(trial),
+        norm_causes.searched(norm),
+        norm_causes.fitted(norm),
+    ]
+
+
+def _hidden_eps(trial: Trial) -> Causes:
+    if (found := trial.pair.other_eps) and found[0] is trial.mine and (norm := found[1].norm):
+        text = f"{norm_causes.eps_words(trial, norm.eps, found[2])}, which moves these values very little"
+        yield Cause("eps", text, (found[1], trial.theirs.find("BatchNormalization")))
 
 
 def _overflow(trial: Trial) -> Causes:
@@ -58,24 +81,24 @@ def _overflow(trial: Trial) -> Causes:
 
 def _padding_step(trial: Trial) -> Causes:
     """One side pads in a step of its own. My window then gets what theirs got, with their padding."""
-    for mine, theirs in trial.twins():
-        if mine.op in HEAVY and mine.node and theirs.node and (trial.mine.find("Pad") or trial.theirs.find("Pad")):
-            padded = trial.theirs.values[theirs.inputs[0]].astype(trial.mine.values[mine.inputs[0]].dtype)
-            step = mine.changed({name: theirs.node.attributes.get(name) for name in _PADDING})
-            feeds = {mine.inputs[0]: padded}
-            if trial.reproduces(trial.result({mine: mine.replaced(lambda _, s=step, f=feeds: s(f)[s.outputs[0]])})):
-                how = (f"{_padding(part, window)} in {part.side.label}" for part, window in ((trial.mine, mine), (trial.theirs, theirs)))
-                yield Cause("padding", f"the padding differs: {', and '.join(how)}", (mine, theirs))
+    mine, theirs = (part.find(*HEAVY) for part in (trial.mine, trial.theirs))
+    if mine and mine.node and theirs and theirs.node and (trial.mine.find("Pad") or trial.theirs.find("Pad")):
+        source = mine.inputs[0]
+        feeds = {source: trial.theirs.values[theirs.inputs[0]].astype(trial.mine.values[source].dtype)}
+        window = mine.changed({name: theirs.node.attributes.get(name) for name in _PADDING})
+        if trial.reproduces(trial.result({mine: mine.replaced(lambda _: window(feeds)[mine.outputs[0]])})):
+            how = f"{_padding(trial.mine, mine)} in {trial.me}, and {_padding(trial.theirs, theirs)}"
+            yield Cause("padding", f"the padding differs: {how} in {trial.them}", (mine, theirs))
 
 
 def _padding(part: Part, window: Step) -> str:
     if (pad := part.find("Pad")) is None:
         settings = _settings(window.nodes[0])
-        return _shown(settings.get("auto_pad") or settings.get("pads"))
+        return shown(settings.get("auto_pad") or settings.get("pads"))
     if pad.node is None:
         return "a Pad step"
     amounts = pad.node.attributes.get("pads", pad.node.parameters.get(1))
-    return f"a Pad of {_shown(amounts)} in {_shown(pad.node.attributes.get('mode', b'constant'))} mode"
+    return f"a Pad of {shown(amounts)} in {shown(pad.node.attributes.get('mode', b'constant'))} mode"
 
 
 def _attributes(trial: Trial) -> Causes:
@@ -86,7 +109,7 @@ def _attributes(trial: Trial) -> Causes:
         differing = {name: new.get(name) for name in old | new if old.get(name) != new.get(name)}
         if changes := trial.needed(mine, differing):
             facts = "; ".join(
-                f"{name} is {_shown(old.get(name))} in {trial.me} and {_shown(value)} in {trial.them}"
+                f"{name} is {shown(old.get(name))} in {trial.me} and {shown(value)} in {trial.them}"
                 for name, value in changes.items()
             )
             if changes.keys() <= set(_PADDING):
@@ -109,70 +132,11 @@ def _settings(node: Node) -> dict[str, Any]:
         settings = {each.name: onnx.helper.get_attribute_value(each) for each in defaults}
     settings |= node.attributes
     unset = [name for name in _ONES if set(settings.get(name, ())) == {1}]
-    unset += ["pads"] * (not any(settings.get("pads", ()))) + ["auto_pad"] * (settings.get("auto_pad") == b"NOTSET")
+    unset += ["pads"] * (not any(settings.get("pads", ()))) + ["auto_pad"] * (
+        settings.get("auto_pad") == b"NOTSET"
+    )
     unset += ["kernel_shape"] * (node.proto.op_type in WEIGHTED)  # the weight's shape says it too
     return {name: value for name, value in settings.items() if name not in unset}
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        value = value.astype(float if is_float(value) else int).tolist()
-    if isinstance(value, list):
-        return f"({', '.join(map(_shown, value))})"
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return "not set" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def _model_inputs(trial: Trial) -> Iterator[tuple[str, Array, int | None]]:
-    """The model's own inputs that the layer reads, each with the axis of its colours."""
-    for name, x in trial.mine.inputs.items():
-        if name in trial.mine.side.feeds and is_float(x) and trial.mine.steps:
-            axes = [axis for axis in (1, -1) if x.ndim > 2 and x.shape[axis] <= _COLOURS]
-            yield name, x, next(iter(axes), None)
-
-
-def _input_scale_or_order(trial: Trial) -> Causes:
-    for name, x, axis in _model_inputs(trial):
-        for order in list(permutations(range(x.shape[axis])))[:0:-1] if axis else ():
-            if trial.reproduces(trial.result(inputs={name: x.take(order, axis)})):
-                hint = " (RGB against BGR)" * (order == (2, 1, 0))
-                text = f"the input's channel order differs: {trial.them} takes the channels as {order}{hint}"
-                yield Cause("input_order", text, remedy=_PREPARE)
-        if (fit := _fit_input(trial, name, x, [x])) is not None:
-            factor = f"{fit[0]:.4g}" if abs(fit[0]) > 0.1 or not fit[0] else f"1/{1 / fit[0]:.4g}"
-            text = f"the input's scale differs: {trial.them} takes it multiplied by {factor}"
-            yield Cause("input_scale", text, remedy=_PREPARE)
-
-
-def _input_normalisation(trial: Trial) -> Causes:
-    for name, x, axis in _model_inputs(trial):
-        if axis is None or not trial.mine.heavy and (trial.mine.find("BatchNormalization") or trial.theirs.find("BatchNormalization")):
-            continue
-        shape = [-1 if i == axis % x.ndim else 1 for i in range(x.ndim)]
-        masks = [np.broadcast_to(row.reshape(shape), x.shape) for row in np.eye(x.shape[axis], dtype=x.dtype)]
-        if (fit := _fit_input(trial, name, x, [*(x * mask for mask in masks), *masks])) is not None:
-            factors, shifts = (_shown(np.round(half, 4) + 0) for half in np.split(fit, 2))
-            text = (
-                f"the input's scale differs (its normalisation): {trial.them} takes the channels multiplied "
-                f"by {factors}, plus {shifts}"
-            )
-            yield Cause("input_scale", text, remedy=_PREPARE)
-
-
-def _fit_input(trial: Trial, name: str, x: Array, terms: list[Array]) -> Array | None:
-    """The weights of a sum of terms that, as my input, reproduces their values. A first layer is affine."""
-    stride = 1 + trial.target.size // 50_021
-    results = [trial.result(inputs={name: np.ascontiguousarray(term)}) for term in (np.zeros_like(x), *terms)]
-    if any(y is None or y.shape != trial.target.shape for y in results):
-        return None
-    base, *columns, target = (np.ravel(y)[::stride].astype(np.float64) for y in (*results, trial.target))  # type: ignore[arg-type]
-    matrix = (np.array(columns) - base).T
-    if not (np.isfinite(matrix).all() and np.isfinite(target).all()):
-        return None
-    fit = np.linalg.lstsq(matrix, target - base)[0]
-    fitted = sum(weight * term.astype(np.float64) for weight, term in zip(fit, terms, strict=True))
-    return fit if trial.reproduces(trial.result(inputs={name: np.asarray(fitted, x.dtype)})) else None
 
 
 def _rearranged_weight(trial: Trial) -> Causes:
@@ -191,7 +155,11 @@ def _rearranged_weight(trial: Trial) -> Causes:
 def _arrangements(weight: Array) -> Iterator[tuple[str, str, Array]]:
     axes = tuple(range(weight.ndim))
     if len(axes) > 2:
-        yield "flipped_weight", "the weight is flipped in space, as by a true convolution", np.flip(weight, axes[2:])
+        yield (
+            "flipped_weight",
+            "the weight is flipped in space, as by a true convolution",
+            np.flip(weight, axes[2:]),
+        )
     for axis in axes:
         words = f"the weight is flipped along axis {axis}"
         if axis == 1 and len(axes) > 2:
@@ -223,11 +191,11 @@ def _proportional(a: Array, b: Array) -> bool:
 
 def _missing_bias(trial: Trial) -> Causes:
     mine = trial.mine.find(*WEIGHTED)
-    if mine and mine.node and (bias := mine.node.parameters.get(2)) is not None:
-        if trial.works(mine, {2: np.zeros_like(bias)}):
-            folded = trial.mine.find("BatchNormalization") and not trial.theirs.find("BatchNormalization")
-            text = f"the fold forgot the bias of the {mine.op}" if folded else "the bias is missing"
-            yield Cause("bias", f"in {trial.them}, {text}", (mine, trial.theirs.find(*WEIGHTED)))
+    bias = mine.node.parameters.get(2) if mine and mine.node else None
+    if mine and bias is not None and trial.works(mine, {2: np.zeros_like(bias)}):
+        folded = trial.mine.find("BatchNormalization") and not trial.theirs.find("BatchNormalization")
+        text = f"the fold forgot the bias of the {mine.op}" if folded else "the bias is missing"
+        yield Cause("bias", f"in {trial.them}, {text}", (mine, trial.theirs.find(*WEIGHTED)))
 
 
 def _missing_step(trial: Trial) -> Causes:
@@ -240,7 +208,9 @@ def _missing_step(trial: Trial) -> Causes:
             text = f"{trial.me} is in training mode, and its Dropout drops values"
             yield Cause("mode", text, (step,), norm_causes.EVAL[trial.mine.side.kind])
         elif len(step.inputs) > 1:
-            yield Cause("missing_step", f"{trial.them} lacks the second input of {trial.me}'s {step.op}", (step,))
+            yield Cause(
+                "missing_step", f"{trial.them} lacks the second input of {trial.me}'s {step.op}", (step,)
+            )
         else:
             # The other side has no such step, so there the layer is the one that it would follow.
             text = f"{trial.me} has a {step.op} ({step.name!r}) that {trial.them} lacks"
@@ -274,12 +244,13 @@ def _constants(trial: Trial) -> Causes:
 
 
 def _gap(trial: Trial, old: Array, new: Array) -> str:
-    if max(old.size, new.size) <= 2 * _COLOURS:
-        return f"is {_shown(old)} in {trial.me} and {_shown(new)} in {trial.them}"
+    if max(old.size, new.size) <= _LISTED:
+        return f"is {shown(old)} in {trial.me} and {shown(new)} in {trial.them}"
     if old.shape != new.shape:
         return f"has shape {old.shape} in {trial.me} and {new.shape} in {trial.them}"
     gaps = np.abs(old.astype(np.float64) - new.astype(np.float64))
-    return f"differs, by up to {gaps.max():.3g}, at {[int(i) for i in np.unravel_index(gaps.argmax(), gaps.shape)]}"
+    at = [int(i) for i in np.unravel_index(gaps.argmax(), gaps.shape)]
+    return f"differs, by up to {gaps.max():.3g}, at {at}"
 
 
 def _other_operator(trial: Trial) -> Causes:
@@ -298,7 +269,11 @@ def _unknown(trial: Trial) -> Cause:
     expected, allowed = pair.reference.y, for_models.ELEMENT_FACTOR * pair.allowed
     allowed = allowed.reshape(-1, *[1] * (expected.ndim - 2)) if expected.ndim > 1 else allowed[0]
     difference = measure(f"the result in {trial.them}", pair.actual, expected, allowed)
-    words = describe(difference, pair.actual, expected, allowed) or [f"the result in {trial.them} is a little off"]
+    words = describe(difference, pair.actual, expected, allowed) or [
+        f"the result in {trial.them} is a little off"
+    ]
     ops = [", ".join(step.op for step in part.work) or "nothing" for part in (trial.mine, trial.theirs)]
     steps = f" ({trial.me} computes {ops[0]}; {trial.them} computes {ops[1]})" * (ops[0] != ops[1])
-    return Cause("unknown", f"{words[0]}{steps}. bnlab can't tell why", remedy="Save the layer, and look into it.")
+    return Cause(
+        "unknown", f"{words[0]}{steps}. bnlab can't tell why", remedy="Save the layer, and look into it."
+    )

@@ -1,4 +1,4 @@
-"""The course of a comparison: pair the layers, judge each, explain the first wrong ones, judge the outputs."""
+"""The course of a comparison: pair and judge the layers, explain the wrong ones, judge the outputs."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ import numpy as np
 from bnlab.peers.any_engine import Unavailable
 from bnlab.show.progress import progress_bar
 from bnlab.verify.comparing.difference import Difference
-from bnlab.verify.models.diff import norm_causes, outputs, reproducer, rounding
+from bnlab.verify.models.diff import outputs, reproducer, rounding
 from bnlab.verify.models.diff.causes import cause_of
 from bnlab.verify.models.diff.feeding import Subject
 from bnlab.verify.models.diff.pair import Pair, Part
@@ -78,11 +78,15 @@ class _Run:
         total = len(self.reference.steps)
         with progress_bar(show=progress, total=total, desc="diff", unit=" steps", delay=_DELAY) as bar:
             for pair, certain in pairing:
-                self._add(pair, certain)
+                if pair.reference.y.size or pair.suspect.y.size:
+                    self._add(pair, certain)
                 bar.update(len(pairing.a.settled) - bar.n)
                 del pair
         self.found.sort(key=lambda each: each.position)
-        expected, actual = self._results(pairing.a, pairing.a.values), self._results(pairing.b, pairing.b.free or {})
+        expected, actual = (
+            self._results(pairing.a, pairing.a.values),
+            self._results(pairing.b, pairing.b.free or {}),
+        )
         differences, problem, left = self._outputs(expected, actual)
         notes = self._excuse() if differences and not problem else []
         layers = [each.layer for each in self.found]
@@ -90,13 +94,23 @@ class _Run:
         causes = [f"{layer.name}: {layer.cause}" for layer in wrong if layer.cause][:_EXPLAINED]
         if problem and not wrong:
             causes.append(self._unplaced(problem, bool(differences)))
-        unpaired = {walk.side.label: [s for s in walk.rest() if s.op not in MOVES] for walk in (pairing.a, pairing.b)}
+        unpaired = {
+            walk.side.label: [s for s in walk.rest() if s.op not in MOVES] for walk in (pairing.a, pairing.b)
+        }
         filled = sum(0 not in difference.shape for difference in differences)
         examined = [count(n, noun) for n, noun in ((len(layers), "layer"), (filled, "output")) if n]
         not_examined = [
             *notes,
-            *(f"{label}'s {', '.join(names)}, which the other does not give" for label, names in left.items() if names),
-            *(f"{count(len(steps), 'step')} of {label} with no partner" for label, steps in unpaired.items() if steps),
+            *(
+                f"{label}'s {', '.join(names)}, which the other does not give"
+                for label, names in left.items()
+                if names
+            ),
+            *(
+                f"{count(len(steps), 'step')} of {label} with no partner"
+                for label, steps in unpaired.items()
+                if steps
+            ),
             *(
                 f"the layers inside {side.label}, whose calls can't be followed"
                 for side in (self.a, self.b)
@@ -106,7 +120,9 @@ class _Run:
         ]
         first = wrong[0].name if wrong else None
         kinds = self.a.kind, self.b.kind
-        report = DiffReport(kinds, first, causes, layers, differences, examined, not_examined, self.reproducer)
+        report = DiffReport(
+            kinds, first, causes, layers, differences, examined, not_examined, self.reproducer
+        )
         return Comparison((self.a, self.b), report, problem, self.failure, left, unpaired)
 
     def _add(self, pair: Pair, certain: bool) -> None:
@@ -115,7 +131,9 @@ class _Run:
         free = self.pairing.inherited
         inherited = None
         if free is not None and free.shape == suspect.y.shape and pair.actual.shape == reference.y.shape:
-            inherited = rounding.worst(rounding.channel_rms(pair.layout.to_reference(free), pair.actual), pair.scale)
+            inherited = rounding.worst(
+                rounding.channel_rms(pair.layout.to_reference(free), pair.actual), pair.scale
+            )
         # The channel nearest to its limit, or furthest past it, stands for the layer.
         at = np.argmax(np.where(pair.errors > 0, pair.errors / pair.allowed, 0))
         own, allowed = (float(each[at] / pair.scale[at]) for each in (pair.errors, pair.allowed))
@@ -126,18 +144,16 @@ class _Run:
         main = naming.main or other.main
         assert main is not None
         layer = LayerDiff(main.name, main.op, a, b, reference.y.shape, own, inherited, allowed, pair.ok)
-        layer.node = suspect.main and suspect.main.name
-        wrong = [each.position for each in self.found if not each.layer.ok]
-        is_first = position < min(wrong, default=np.inf)
-        if not pair.ok and (is_first or len(wrong) < _EXPLAINED):
+        layer.node = suspect.main.name if suspect.main else None
+        earlier = sum(not each.layer.ok and each.position <= position for each in self.found)
+        if not pair.ok and earlier < _EXPLAINED:
             cause = cause_of(pair)
-            norm_causes.forget()
             layer.kind, layer.cause, layer.remedy = cause.kind, cause.text, cause.remedy
             if step := _blamed(cause.steps, naming):
                 layer.name, layer.op = step.name, step.op
             if step := _blamed(cause.steps, suspect):
                 layer.node = step.name
-            if is_first:
+            if not earlier:
                 self.reproducer = reproducer.files_of(pair)
         self.found.append(_Found(position, layer, certain))
 
@@ -148,7 +164,9 @@ class _Run:
             return side.results
         try:
             done = set() if walk.free is not None else walk.open
-            rest = run([step for step in walk.rest() if step not in done], values, list(side.outputs.values()))
+            rest = run(
+                [step for step in walk.rest() if step not in done], values, list(side.outputs.values())
+            )
             results = {name: rest[value] for name, value in side.outputs.items()}
         except (Unavailable, KeyError):
             results = None
@@ -169,7 +187,11 @@ class _Run:
         reference, suspect = self.reference, self.suspect
         if expected is None or actual is None:
             side, error = self.failure or (suspect, Unavailable())
-            return [], f"The outputs could not be compared, since {side.label} does not run to its end. {error}", {}
+            return (
+                [],
+                f"The outputs could not be compared, since {side.label} does not run to its end. {error}",
+                {},
+            )
         expected, actual = outputs.flat(expected), outputs.flat(actual)
         if (names := outputs.partners(list(expected), list(actual))) is None:
             listed = f"{suspect.label} gives {list(actual)}, and {reference.label} {list(expected)}"

@@ -53,7 +53,7 @@ class Subject:
             else:
                 side.moved = bool(failures)
                 return side
-        raise InputError(f"Side {self.letter}, the {self.kind}: {failures[0]}") from failures[0]
+        raise InputError(f"Side {self.letter} (the {self.kind}): {failures[0]}") from failures[0]
 
     def _side(self, label: str, arrays: Values, whole: bool) -> Side:
         if self.model is None:
@@ -81,7 +81,7 @@ class Subject:
         try:
             return module_side(label, self.source, feeds, whole=whole)
         except Exception as error:  # it is the user's code
-            raise InputError(f"It fails on {described(feeds)}: {error}") from error
+            raise InputError(f"The module fails on {described(feeds)}: {error}.") from error
 
 
 def named(inputs: Any, subjects: Sequence[Subject]) -> Values:

@@ -27,6 +27,13 @@ class Layout:
     def fits(self) -> bool:
         return prod(self.suspect) == prod(self.reference)
 
+    @property
+    def regroups(self) -> bool:
+        """Whether it also takes a reshape that does more than add and drop axes of size 1."""
+        return [n for axis in self.axes if (n := self.suspect[axis]) > 1] != [
+            n for n in self.reference if n > 1
+        ]
+
     def to_reference(self, y: Array) -> Array:
         if y.ndim != len(self.axes):
             return y
@@ -50,7 +57,7 @@ def layouts(reference: Shape, suspect: Shape) -> tuple[Layout, ...]:
 
 def _orders(reference: Shape, suspect: Shape) -> Iterator[Shape]:
     def fit(axes: Shape) -> bool:
-        return [suspect[axis] for axis in axes if suspect[axis] > 1] == [n for n in reference if n > 1]
+        return not Layout(axes, suspect, reference).regroups
 
     yield (same := tuple(range(len(suspect))))
     if len(suspect) > 2:

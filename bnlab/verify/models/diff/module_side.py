@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -24,7 +25,7 @@ from bnlab.verify.comparing.compare import host_array
 from bnlab.verify.models.diff import torch_ops
 from bnlab.verify.models.diff.steps import Norm, Side, Step, Values
 
-_IN_PLACE = {f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow iand ior ixor".split()}
+_IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|and|or|xor))__|.*[^_]_")
 _ESCAPES = {"numpy", "__array__", "__dlpack__"}  # what is done with the data after these can't be seen
 
 
@@ -99,7 +100,7 @@ class _Recorder(TorchFunctionMode):
             part.register_forward_pre_hook(partial(self._enter, name), prepend=True)
             part.register_forward_hook(self._leave, always_call=True)
             if part in norms:
-                part.forward = partial(self._call_layer, part.forward, norms[part])  # type: ignore[method-assign]
+                part.forward = partial(self._call_layer, part.forward, norms[part])
 
     def track(self, tensor: Tensor, name: str) -> Tensor:
         self._names[id(tensor)] = weakref.ref(tensor), name
@@ -134,7 +135,7 @@ class _Recorder(TorchFunctionMode):
         called = getattr(func, "__name__", "call")
         self.escaped |= called in _ESCAPES
         template = replace((args, kwargs), Tensor, lambda _, x: _Value(n) if (n := self.name(x)) else x)
-        writes = called in _IN_PLACE or (called.endswith("_") and not called.endswith("__"))
+        writes = bool(_IN_PLACE.fullmatch(called))
         if writes and args and isinstance(template[0][0], Tensor):  # a constant, such as zeros to be filled
             template = ((args[0].clone(), *template[0][1:]), template[1])
         norm = _norm(layer) if layer else torch_ops.norm_of(func, args, kwargs)  # before it updates itself
@@ -170,7 +171,7 @@ class _Replay:
 
     def __call__(self, feeds: Values) -> list[Array]:
         def argument(keys: Any, x: Any) -> Tensor:
-            written = self.writes and keys == (0, 0) or keys == (1, "out")
+            written = (self.writes and keys == (0, 0)) or keys == (1, "out")
             return _tensor(feeds[x.name], written) if isinstance(x, _Value) else x.clone() if written else x
 
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -191,14 +192,14 @@ def _guarded(function: Callable[[Values], Any], feeds: Any) -> Any:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Runs users' code with no gradients, and puts back the random states that it may draw from."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             yield
     finally:
         random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        np.random.set_state(numpy)
 
 
 def _tensor(array: Array, copy: bool) -> Tensor:

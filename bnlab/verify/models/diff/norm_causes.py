@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,14 @@ from bnlab.verify.diagnosis.faults.builders import fault, one, zero
 from bnlab.verify.diagnosis.formula import Fault, evaluate
 from bnlab.verify.diagnosis.search import alternatives, wording
 from bnlab.verify.models.diff import rounding
-from bnlab.verify.models.diff.steps import MOVES, WEIGHTED, Norm, Step
+from bnlab.verify.models.diff.steps import AFFINE, MOVES, WEIGHTED, Norm, Step
 from bnlab.verify.models.diff.trial import AGAIN, Cause, Causes, Trial
 
-EVAL = {"module": "Call module.eval().", "file": "Export it in eval mode.", "compiled model": "Export it in eval mode."}
+EVAL = {
+    "module": "Call module.eval().",
+    "file": "Export it in eval mode.",
+    "compiled model": "Export it in eval mode.",
+}
 _WHOLE = 1 << 15  # elements; formulas are ranked on a sample of a larger input
 _SAMPLE = 32  # values of each channel
 _SEARCHED = 16  # channels that the search for an unknown formula sees
@@ -43,6 +47,18 @@ class _Case:
     def twin(self) -> Step | None:
         return self.trial.theirs.find("BatchNormalization")
 
+    @property
+    def mode_differs(self) -> bool:
+        """Whether I use the batch's statistics, and they have no step that could compute any."""
+        steps = self.trial.theirs.work
+        fixed = all(step.op in AFFINE | WEIGHTED and not (step.norm and step.norm.training) for step in steps)
+        return self.norm.training and fixed
+
+    def is_line(self, gain: Array, offset: Array) -> bool:
+        """Whether their result is my input times a gain, plus an offset, in each channel."""
+        identity = {"mean": np.zeros(gain.size), "var": np.ones(gain.size), "eps": 0}
+        return self.reproduces(_with({"scale": gain, "bias": offset, **identity}))
+
     @cached_property
     def batch(self) -> dict[str, Array]:
         axes = (0, *range(2, self.x.ndim))
@@ -57,7 +73,7 @@ class _Case:
             return self.x.astype(np.float64), self.y.astype(np.float64)
         shape = (len(self.x), *self.x.shape[2:])
         n, *rest = np.unravel_index(np.random.default_rng(0).integers(np.prod(shape), size=_SAMPLE), shape)
-        x, y = (a[(n, slice(None), *rest)].astype(np.float64) for a in (self.x, self.y))
+        x, y = (np.moveaxis(a, 1, -1)[(n, *rest)].astype(np.float64) for a in (self.x, self.y))
         return x, y
 
     def result(self, x: Array, *faults: Fault) -> Array | None:
@@ -102,23 +118,26 @@ class _Case:
         return Cause(kind, text, (self.step, self.twin), remedy)
 
 
-@lru_cache(maxsize=2)
-def _case(trial: Trial) -> _Case | None:
+def case_of(trial: Trial) -> _Case | None:
     """None unless my last computing step is a BatchNorm whose parameters are known."""
     step = next(reversed(trial.mine.work), None)
     if step is None or step.norm is None or trial.target.shape != trial.mine.y.shape:
         return None
     x, y = trial.mine.values[step.inputs[0]], trial.target
     after = trial.mine.steps[trial.mine.steps.index(step) + 1 :]
-    if x.ndim < 2 or x.shape != y.shape or any(each.op == "Transpose" or each.op not in MOVES for each in after):
+    if (
+        x.ndim < 2
+        or x.shape != y.shape
+        or any(each.op == "Transpose" or each.op not in MOVES for each in after)
+    ):
         return None
     if x.shape[step.norm.axis] != step.norm.values["scale"].size:
         return None
     return _Case(trial, step, step.norm, *(np.moveaxis(a, step.norm.axis, 1) for a in (x, y)))
 
 
-def forget() -> None:
-    _case.cache_clear()
+def eps_words(trial: Trial, mine: float, theirs: float) -> str:
+    return f"epsilon is {mine:.6g} in {trial.me} and {theirs:.6g} in {trial.them}"
 
 
 def _with(values: dict[str, Any]) -> Fault:
@@ -130,10 +149,11 @@ def _with(values: dict[str, Any]) -> Fault:
     return Fault("", {role: given(value) for role, value in values.items()})
 
 
-def known(trial: Trial) -> Causes:
+def known(case: _Case | None) -> Causes:
     """The known mistake that fits best."""
-    if (case := _case(trial)) is None:
+    if case is None:
         return
+    trial = case.trial
     best: list[tuple[float, Guess]] = []
     for guess in _guesses(case):
         if (misfit := case.misfit(guess[2])) < (_CLOSER * best[-1][0] if best else np.inf) and (
@@ -143,6 +163,8 @@ def known(trial: Trial) -> Causes:
     if best and case.reproduces((guess := best[-1][1])[2]):
         training = trial.mine if case.norm.training else trial.theirs
         yield case.cause(guess[0], guess[1], EVAL[training.side.kind] if guess[0] == "mode" else AGAIN)
+    elif case.mode_differs and case.is_line(*case.affine):
+        yield _mode_and_more(case, None)
 
 
 def _guesses(case: _Case) -> Iterator[Guess]:
@@ -155,9 +177,11 @@ def _guesses(case: _Case) -> Iterator[Guess]:
     elif stored or (other and not other.training):
         statistics = stored or {role: other.values[role] for role in _STATISTICS}  # type: ignore[union-attr]
         yield "mode", _mode(me, them, norm), _with(statistics)
+        if case.mode_differs:
+            return
     for eps in [other.eps] if other else _fitted_eps(case):
         if not np.isclose(eps, norm.eps, rtol=1e-6, atol=0):
-            yield "eps", f"epsilon is {norm.eps:.6g} in {me} and {eps:.6g} in {them}", _with({"eps": eps})
+            yield "eps", eps_words(case.trial, norm.eps, eps), _with({"eps": eps})
     if other is None and case.trial.theirs.find(*WEIGHTED):
         yield from _fold_guesses(case)
     for each in named("inference"):
@@ -170,7 +194,9 @@ def _guesses(case: _Case) -> Iterator[Guess]:
 def _mode(training: str, inferring: str, norm: Norm | None) -> str:
     if norm and "mean" not in norm.values:
         return f"only {training} uses the batch's statistics, as in training mode (track_running_stats=False)"
-    return f"{training} is in training mode, and uses the batch's statistics; {inferring} is in inference mode"
+    return (
+        f"{training} is in training mode, and uses the batch's statistics; {inferring} is in inference mode"
+    )
 
 
 def _fold_guesses(case: _Case) -> Iterator[Guess]:
@@ -191,7 +217,11 @@ def _fold_guesses(case: _Case) -> Iterator[Guess]:
 def _statistics_guesses(case: _Case) -> Iterator[Guess]:
     them, var, eps = case.trial.them, case.norm.values["var"], case.norm.eps
     initial = f"in {them}, the running statistics are stale:"
-    yield "statistics", f"{initial} they still have their initial values, 0 and 1", Fault("", {"mean": zero, "var": one})
+    yield (
+        "statistics",
+        f"{initial} they still have their initial values, 0 and 1",
+        Fault("", {"mean": zero, "var": one}),
+    )
     yield "statistics", f"{initial} the variance still has its initial value, 1", fault("", "var", one)
     for words, value in {
         "the standard deviation": np.sqrt(var),
@@ -200,9 +230,13 @@ def _statistics_guesses(case: _Case) -> Iterator[Guess]:
     }.items():
         yield "statistics", f"in place of the running variance, {them} holds {words}", _with({"var": value})
     for step in case.trial.mine.side.steps:
-        if step is not case.step and step.norm and np.shape(step.norm.values.get("var")) == var.shape:
+        if step is not case.step and step.norm and np.shape(step.norm.values.get("var", ())) == var.shape:
             swapped = f"swapped: {them} has those of {step.name!r} here"
-            yield "statistics", f"the running statistics are {swapped}", _with({r: step.norm.values[r] for r in _STATISTICS})
+            yield (
+                "statistics",
+                f"the running statistics are {swapped}",
+                _with({r: step.norm.values[r] for r in _STATISTICS}),
+            )
             yield "statistics", f"the parameters and statistics are {swapped}", _with(step.norm.values)
 
 
@@ -217,13 +251,17 @@ def _fitted_eps(case: _Case) -> list[float]:
 
 def _kind(text: str) -> str:
     words = {"eps": "eps", "training mode": "mode", "mean and var are": "statistics", "var is": "statistics"}
-    return next((kind for word, kind in words.items() if word in text), "bias" if text.startswith("bias") else "formula")
+    return next(
+        (kind for word, kind in words.items() if word in text),
+        "bias" if text.startswith("bias") else "formula",
+    )
 
 
-def parameters(trial: Trial) -> Causes:
+def parameters(case: _Case | None) -> Causes:
     """Both sides show their parameters: which of theirs does it take?"""
-    if (case := _case(trial)) is None or case.twin is None or (other := case.twin.norm) is None:
+    if case is None or case.twin is None or (other := case.twin.norm) is None:
         return
+    trial = case.trial
     held, theirs = case.applied(case.norm), case.applied(other)
     if held["scale"].shape != theirs["scale"].shape:
         return
@@ -236,14 +274,16 @@ def parameters(trial: Trial) -> Causes:
     facts = []
     for role, value in changes.items():
         if role == "eps":
-            facts.append(f"epsilon is {held[role]:.6g} in {trial.me} and {value:.6g} in {trial.them}")
+            facts.append(eps_words(trial, held[role], value))
         else:
             gaps = np.abs(value - held[role])
             facts.append(f"the {_NAMES[role]} differs, by {gaps.max():.3g} in channel {gaps.argmax()}")
     if case.norm.training != other.training:
         yield _mode_and_more(case, other)
     elif changes.keys() <= set(_STATISTICS):
-        yield case.cause("statistics", f"the running statistics are stale, or not this layer's: {'; '.join(facts)}")
+        yield case.cause(
+            "statistics", f"the running statistics are stale, or not this layer's: {'; '.join(facts)}"
+        )
     else:
         yield case.cause("weights", "; ".join(facts))
 
@@ -255,10 +295,11 @@ def _mode_and_more(case: _Case, other: Norm | None) -> Cause:
     return case.cause("mode", f"{text}, with other stored values", remedy)
 
 
-def searched(trial: Trial) -> Causes:
+def searched(case: _Case | None) -> Causes:
     """Where both sides are the BatchNorm alone, the search that `check` runs on a kernel's results."""
-    if (case := _case(trial)) is None or trial.mine.heavy or trial.theirs.heavy:
+    if case is None or case.trial.mine.heavy or case.trial.theirs.heavy:
         return
+    trial = case.trial
     x, y = case.sample
     channels = np.sort(np.argsort(-trial.pair.errors / trial.pair.scale)[:_SEARCHED])
     if case.x.size <= _WHOLE or trial.pair.errors.size != x.shape[1]:
@@ -272,32 +313,33 @@ def searched(trial: Trial) -> Causes:
             yield case.cause(_kind(text), f"in {trial.them}, {text}")
 
 
-def fitted(trial: Trial) -> Causes:
+def fitted(case: _Case | None) -> Causes:
     """They scale and shift my input channel by channel, with numbers that a fold no longer shows."""
-    if (case := _case(trial)) is None or (case.twin and case.twin.norm):
+    if case is None or (case.twin and case.twin.norm):
         return
+    trial = case.trial
     held, (gain, offset) = case.applied(case.norm), case.affine
     spread = np.sqrt(case.batch["var"])
     if not (np.isfinite(gain).all() and spread.any()) or case.x.size < 4 * gain.size:
         return  # a line goes through any two points
-
-    def line(gain: Array, offset: Array) -> bool:
-        return case.reproduces(_with({"scale": gain, "bias": offset, "mean": 0 * gain, "var": 1 + 0 * gain, "eps": 0}))
-
-    if not line(gain, offset):
+    if case.norm.training or not case.is_line(gain, offset):
         return
-    if case.norm.training:
-        yield _mode_and_more(case, None)
-        return
+    line = case.is_line
     allowed = trial.pair.allowed if trial.pair.allowed.size == gain.size else 0
     wrong = rounding.channel_rms(case.y, np.moveaxis(trial.mine.y, case.norm.axis, 1)) > allowed
     unsure = f"; {trial.them} doesn't hold them apart, so bnlab can't tell which"
-    where = f"in {wrong.sum()} of {wrong.size} channels" if wrong.sum() > 1 else f"in channel {wrong.argmax()}"
+    where = (
+        f"in {wrong.sum()} of {wrong.size} channels" if wrong.sum() > 1 else f"in channel {wrong.argmax()}"
+    )
     if line(case.gain, offset + (gain - case.gain) * case.batch["mean"]):
-        yield case.cause("shift", f"the result is shifted {where}, as by another bias or running mean{unsure}")
+        yield case.cause(
+            "shift", f"the result is shifted {where}, as by another bias or running mean{unsure}"
+        )
     elif line(gain, held["bias"] - gain * held["mean"]):
-        yield case.cause("gain", f"the gain differs {where}, as with another running variance or scale{unsure}")
-    elif line(gain, held["bias"] - case.gain * held["mean"]) or line(gain, offset * 0 + gain / case.gain * (held["bias"] - case.gain * held["mean"])):
+        yield case.cause(
+            "gain", f"the gain differs {where}, as with another running variance or scale{unsure}"
+        )
+    elif line(gain, own := held["bias"] - case.gain * held["mean"]) or line(gain, own * gain / case.gain):
         return  # the weights were scaled, and the statistics have no part in it
     elif 2 * wrong.sum() > wrong.size and (gain * case.gain >= 0)[wrong].mean() > 0.98:
         text = (

@@ -25,7 +25,7 @@ from bnlab.verify.models.diff.steps import Engine, Node, Norm, Side, Step, Value
 
 
 def read(source: Source | Model) -> ir.Model:
-    model = load(source.__getstate__()["source"] if isinstance(source, Model) else source)
+    model = load(source.__getstate__()["source"] if isinstance(source, Model) else source)  # type: ignore[index]
     check_made_constants(model)
     with suppress(ModelError):  # a call that is left is then one step
         inline_functions(model)

@@ -28,13 +28,20 @@ def flat(results: Values) -> Arrays:
     """A sequence counts as one output for each of its items."""
     arrays: Arrays = {}
     for name, result in results.items():
-        items = {f"{name}[{i}]": y for i, y in enumerate(result)} if isinstance(result, list) else {name: result}
+        items = (
+            {f"{name}[{i}]": y for i, y in enumerate(result)} if isinstance(result, list) else {name: result}
+        )
         arrays |= {name: host_array(y, f"Output {name!r}") for name, y in items.items()}
     return arrays
 
 
 def judge(
-    reference: Side, suspect: Side, expected: Arrays, actual: Arrays, names: dict[str, str], layers_agree: bool
+    reference: Side,
+    suspect: Side,
+    expected: Arrays,
+    actual: Arrays,
+    names: dict[str, str],
+    layers_agree: bool,
 ) -> tuple[list[Difference], list[str]]:
     """The differences, and words for those that are wrong."""
     dtype = rounding.dtype_of(reference.stored | suspect.stored, *expected.values(), *actual.values())
@@ -64,9 +71,8 @@ def _noise(side: Side, results: Arrays, dtype: DType) -> Values:
 
 
 def _spread(noise: Any, expected: Array) -> Array:
-    """Each element's allowance. One channel's few values may stay put by chance, so the usual one counts too."""
-    noise = np.atleast_1d(noise)
-    allowed = for_models.OUTPUT_SENSITIVITY_FACTOR * np.maximum(noise, np.median(noise))
+    """Each element's allowance, from its channel's."""
+    allowed = for_models.OUTPUT_SENSITIVITY_FACTOR * np.atleast_1d(noise)
     if not is_float(expected):  # an index that rounding changes may become any other
         allowed = np.where(allowed > 0, np.inf, 0)
     return np.asarray(allowed.reshape(-1, *[1] * (expected.ndim - 2)) if expected.ndim > 1 else allowed[0])

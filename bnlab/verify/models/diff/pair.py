@@ -9,6 +9,7 @@ import numpy as np
 from bnlab.dtypes import Array, DType
 from bnlab.peers.any_engine import Unavailable
 from bnlab.verify.models.diff import rounding
+from bnlab.verify.models.diff.epsilon import other_eps
 from bnlab.verify.models.diff.layouts import Layout
 from bnlab.verify.models.diff.steps import AFFINE, HEAVY, MOVES, Side, Step, Values, is_float
 from bnlab.verify.models.diff.walk import Walk
@@ -101,7 +102,19 @@ class Pair:
 
     @property
     def ok(self) -> bool:
+        return self.is_close and self.other_eps is None
+
+    @property
+    def is_close(self) -> bool:
         return bool((self.errors <= self.allowed).all())
+
+    @cached_property
+    def other_eps(self) -> tuple[Part, Step, float] | None:
+        """A side's BatchNorm, and the eps that the other side applies in its place."""
+        for mine, theirs in (self.reference, self.suspect), (self.suspect, self.reference):
+            if found := other_eps(mine.steps, theirs.steps):
+                return mine, *found
+        return None
 
     def bound(self, scale: Array) -> Array:
         if not is_float(self.actual):

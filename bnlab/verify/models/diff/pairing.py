@@ -45,11 +45,12 @@ class Pairing:
             yield found
             del found, pair
         for u, v in sorted(self.ends - done):
-            if isinstance(y := self.a.values.get(u), np.ndarray) and isinstance(self.b.values.get(v), np.ndarray):
-                if self.a.stretch(u) or self.b.stretch(v):
-                    pair = self._closest(u, v) or self._pair(u, v, self._usual(y, self.b.values[v]))
-                    self._settle(pair)
-                    yield pair, True
+            a, b = self.a.values.get(u), self.b.values.get(v)
+            arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+            if arrays and (self.a.stretch(u) or self.b.stretch(v)):
+                pair = self._best(u, v)
+                self._settle(pair)
+                yield pair, True
 
     def _next(self) -> tuple[Pair, bool] | None:
         if pair := self._agreeing(_CLOSE):
@@ -69,7 +70,7 @@ class Pairing:
         if pair := self._agreeing(_FARTHEST):
             return pair, True
         pair = next(filter(self._restores, self._guesses(alike=False)[:_GUESSES]), None)
-        return pair and (pair, True)
+        return (pair, True) if pair else None
 
     def _agreeing(self, horizon: int) -> Pair | None:
         while self.a.advance(horizon):
@@ -79,20 +80,37 @@ class Pairing:
                 tried = self._tried.setdefault(v, set())
                 fresh = [u for u in self.a.unpaired() if u not in tried]
                 tried.update(fresh)
-                if pair := self._partner(v, fresh):
+                near = self._near(v, fresh)
+                if pair := next((pair for pair in near if pair.ok), None):
+                    return pair
+                # Caught here, a small fault can't be watered down by the layers after it.
+                if near and horizon == _CLOSE and (pair := self._culprit(near[0])):
                     return pair
             if not self.b.advance(horizon):
                 return None
 
-    def _partner(self, v: str, candidates: list[str]) -> Pair | None:
+    def _culprit(self, miss: Pair) -> Pair | None:
+        """The wrong layer behind a near miss. With unlike steps, one side may be midway through its own."""
+        if _curves(miss.reference) != _curves(miss.suspect):
+            return None
+        behind = (pair for pair in self._guesses() if pair.suspect.output in miss.suspect.values)
+        return next(
+            (p for p in behind if _curves(p.reference) == _curves(p.suspect) and self._restores(p)), None
+        )
+
+    def _near(self, v: str, candidates: list[str]) -> list[Pair]:
+        """The likeliest partners, by a sample of their values."""
+
         def rank(pair: Pair) -> tuple[float, bool]:
             # Rounding can hide a step that changes little, such as an untrained BatchNorm.
             other = self.a.producer[pair.reference.output].op != self.b.producer[v].op
             return self._distance(pair) * (1 + other / 2), other
 
         pairs = filter(None, (self._closest(u, v) for u in candidates))
-        near = [p for p in pairs if bool(p.reference.work) == bool(p.suspect.work) and self._distance(p) < _NEAR]
-        return next((pair for pair in sorted(near, key=rank)[:_TRIES] if pair.ok), None)
+        near = [
+            p for p in pairs if bool(p.reference.work) == bool(p.suspect.work) and self._distance(p) < _NEAR
+        ]
+        return sorted(near, key=rank)[:_TRIES]
 
     def _guesses(self, alike: bool = True) -> list[Pair]:
         """Unpaired values that come from the same partners, by the same number of heavy steps if `alike`."""
@@ -102,17 +120,13 @@ class Pairing:
             for u in self.a.unpaired():
                 if alike and self.a.roots(u) != self.b.roots(v):
                     continue
-                a, b = self.a.values[u], self.b.values[v]
-                pair = self._closest(u, v) or self._pair(u, v, self._usual(a, b))
-                heavy = len(pair.reference.heavy), len(pair.suspect.heavy)
-                if alike and heavy not in ((0, 0), (1, 1)):
+                pair = self._best(u, v)
+                a, b = pair.reference, pair.suspect
+                if alike and (len(a.heavy), len(b.heavy)) not in ((0, 0), (1, 1)):
                     continue
                 # Only a window can make another shape out of the same input.
-                if (pair.reference.work or pair.suspect.work) and (
-                    pair.layout.fits or (a.ndim == b.ndim and all(heavy))
-                ):
-                    found.append(pair)
-                elif pair.layout.fits and pair.reference.steps and pair.suspect.steps:
+                shaped = pair.layout.fits or (a.y.ndim == b.y.ndim and a.heavy and b.heavy)
+                if shaped and (a.work or b.work or (a.steps and b.steps)):
                     found.append(pair)
             guesses += sorted(found, key=lambda pair: (not pair.layout.fits, _other_weights(pair)))
         return guesses
@@ -139,7 +153,7 @@ class Pairing:
                     while self.a.advance(depth):
                         later = {name for step in self.a.after(u) for name in step.outputs}
                     candidates = [w for w in self.a.unpaired() if w in later or (w, name) in self.ends]
-                    if (found := self._partner(name, candidates)) and self._confirms(pair, found):
+                    if any(self._confirms(pair, each) and each.is_close for each in self._near(name, candidates)):
                         return True
             return False
         finally:
@@ -157,7 +171,11 @@ class Pairing:
         """Whether both sides compute something, and end where a layer does."""
         a, b = pair.reference, pair.suspect
         if self.a.is_midway(a.output) or self.b.is_midway(b.output):
-            return bool(a.work) and [s.op for s in a.work] == [s.op for s in b.work] and self._goes_on_alike(pair)
+            return (
+                bool(a.work)
+                and [s.op for s in a.work] == [s.op for s in b.work]
+                and self._goes_on_alike(pair)
+            )
         return bool(a.work and b.work)
 
     def _goes_on_alike(self, pair: Pair) -> bool:
@@ -168,8 +186,8 @@ class Pairing:
         return ops[0] == ops[1]
 
     def _unlikeness(self, pair: Pair) -> tuple[Any, ...]:
-        curves = [sum(s.op not in AFFINE for s in part.work) for part in (pair.reference, pair.suspect)]
-        return curves[0] != curves[1], not pair.layout.fits, _other_weights(pair), max(curves)
+        a, b = len(_curves(pair.reference)), len(_curves(pair.suspect))
+        return a != b, not pair.layout.fits, _other_weights(pair), max(a, b)
 
     def _settle(self, pair: Pair) -> None:
         u, v, number = pair.reference.output, pair.suspect.output, next(self._numbers)
@@ -194,16 +212,20 @@ class Pairing:
         if not (options := layouts(a.shape, b.shape)):
             return None
         if len(options) > 1 and is_float(a):
-            usual = self._axes.get(b.ndim, options[0].axes)
-            # Unrelated values are about equally far apart in every layout.
-            options = (min(options, key=lambda o: distance(a, b, o) * (1 if o.axes == usual else 1.5)),)
+            # Unrelated values are about equally far apart in every layout, so the likeliest gets a start.
+            likely = [each for each in options if not each.regroups]
+            usual = next((each for each in likely if each.axes == self._axes.get(b.ndim)), [*likely, None][0])
+            options = (min(options, key=lambda each: distance(a, b, each) * (1 if each is usual else 1.5)),)
         return self._pair(u, v, options[0])
 
-    def _usual(self, a: Array, b: Array) -> Layout:
-        """For values of different sizes: as they are, unless only moved channels would match."""
+    def _best(self, u: str, v: str) -> Pair:
+        """Values of different sizes are taken as they are, unless only moved channels would match."""
+        if pair := self._closest(u, v):
+            return pair
+        a, b = self.a.values[u], self.b.values[v]
         same = tuple(range(b.ndim))
         moved = a.ndim == b.ndim > 1 and a.shape[1] != b.shape[1]
-        return Layout(self._axes.get(b.ndim, same) if moved else same, b.shape, a.shape)
+        return self._pair(u, v, Layout(self._axes.get(b.ndim, same) if moved else same, b.shape, a.shape))
 
     def _pair(self, u: str, v: str, layout: Layout) -> Pair:
         return Pair(Part.of(self.a, u), Part.of(self.b, v), layout)
@@ -213,8 +235,15 @@ class Pairing:
         return distance(pair.reference.y, pair.suspect.y, pair.layout) if pair.layout.fits else 2
 
 
+def _curves(part: Part) -> list[str]:
+    """The steps that no converter folds away. One product may stand for another."""
+    return ["product" if step.op in WEIGHTED else step.op for step in part.work if step.op not in AFFINE]
+
+
 def _other_weights(pair: Pair) -> bool:
     """Tells apart two branches that start from one value and give the same shape."""
     steps = (part.find(*WEIGHTED) for part in (pair.reference, pair.suspect))
-    sizes = [step.node.parameters[1].size for step in steps if step and step.node and 1 in step.node.parameters]
+    sizes = [
+        step.node.parameters[1].size for step in steps if step and step.node and 1 in step.node.parameters
+    ]
     return len(set(sizes)) > 1

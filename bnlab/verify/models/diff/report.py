@@ -17,7 +17,7 @@ _SHOWN = 24  # rows of a display; to_dict() has them all
 
 @dataclass
 class LayerDiff:
-    """The steps of both sides between paired values. Errors are the worst channel's, as a share of its size."""
+    """Both sides' steps between paired values. An error is the worst channel's, as a share of its size."""
 
     name: str
     op: str
@@ -36,7 +36,7 @@ class LayerDiff:
 
 @dataclass(frozen=True)
 class DiffReport(Report):
-    """`causes` is empty if the sides agree. `first` names the first layer that is wrong given the right input."""
+    """`first` names the first layer that is wrong given the right input. If all agree, `causes` is empty."""
 
     sides: tuple[str, str]
     first: str | None
@@ -102,7 +102,10 @@ class DiffReport(Report):
             return Text("They differ." if self.outputs else "They could not be compared.", "fail")
         if not self.examined:
             return Text("Nothing was examined, so there is no verdict.", "warn")
-        return Text(f"They agree in {count(len(self.layers), 'layer')} and {count(len(self.outputs), 'output')}.", "pass")
+        return Text(
+            f"They agree in {count(len(self.layers), 'layer')} and {count(len(self.outputs), 'output')}.",
+            "pass",
+        )
 
     def _shown(self) -> list[LayerDiff]:
         """The layers around the first wrong one, or else the last, where rounding has grown most."""

@@ -18,13 +18,15 @@ _FEW = 64  # with fewer values in a channel, one disturbed run says too little
 def channel_rms(y: Array, other: Array | None = None) -> Array:
     """The root mean square in each channel of y, or of y - other.
 
-    Equal infinities, and NaN on both sides, count as zero. Any other difference that is not finite is infinite.
+    Equal infinities, and NaN on both sides, count as zero. Any other such difference is infinite.
     """
     shape = (len(y), y.shape[1], -1) if y.ndim > 1 else (1, 1, -1)
     if not y.size:
         return np.zeros(1)
     y, other = y.reshape(shape), None if other is None else other.reshape(shape)
-    wide = np.result_type(*(compute_type(a.dtype) if is_float(a) else float for a in (y, other) if a is not None))
+    wide = np.result_type(
+        *(compute_type(a.dtype) if is_float(a) else float for a in (y, other) if a is not None)
+    )
     channels = max(1, _BLOCK // y.shape[2])
     samples = max(1, channels // y.shape[1])
     total = np.zeros(y.shape[1])
@@ -73,7 +75,8 @@ def sensitivity(
             if y.shape == plain[name].shape:
                 errors = np.nan_to_num(channel_rms(view(y), view(plain[name])), posinf=0)
                 moved[name] = np.maximum(moved.get(name, 0), errors)
-    return {name: moved.get(name, 0) for name in plain}
+    # A channel's few values may stay put by chance.
+    return {name: np.maximum(m := moved.get(name, 0), few * np.median(m)) for name in plain}
 
 
 def dtype_of(stored: Collection[DType], *values: Any) -> DType:
@@ -86,7 +89,7 @@ def _disturbed(x: Any, dtype: DType, rng: np.random.Generator) -> Any:
         return x
     noise = np.resize(np.roll(_normals(), rng.integers(_normals().size)), x.shape)
     if x.ndim > 1:
-        noise += rng.standard_normal(x.shape[1], np.float32).reshape(-1, *[1] * (x.ndim - 2))
+        noise += rng.standard_normal((x.shape[1], *[1] * (x.ndim - 2)), np.float32)
     wide = x.astype(compute_type(x.dtype), copy=False)
     step = for_models.disturbance(dtype) * np.abs(wide) + float(ml_dtypes.finfo(dtype).smallest_subnormal)
     # Zeros stay, since they may be flags, and so do infinities.

@@ -54,7 +54,12 @@ class Node:
             inputs.pop()
         attributes = self.attributes | {name: v for name, v in changes.items() if isinstance(name, str)}
         proto = onnx.helper.make_node(
-            self.proto.op_type, inputs, self.proto.output, self.proto.name, domain=self.proto.domain, **attributes
+            self.proto.op_type,
+            inputs,
+            self.proto.output,
+            self.proto.name,
+            domain=self.proto.domain,
+            **attributes,
         )
         return Node(proto, constants, self.shell)
 

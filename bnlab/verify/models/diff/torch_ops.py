@@ -57,7 +57,9 @@ def op_of(called: str) -> str:
 
 
 def norm(tensors: Mapping[str, Any], eps: float, training: bool, axis: int = 1) -> Norm:
-    held = {role: to_numpy(t.detach().double()).ravel().copy() for role, t in tensors.items() if t is not None}
+    held = {
+        role: to_numpy(t.detach().double()).ravel().copy() for role, t in tensors.items() if t is not None
+    }
     size = max((vector.size for vector in held.values()), default=1)
     return Norm({"scale": np.ones(size), "bias": np.zeros(size)} | held, float(eps), bool(training), axis)
 
@@ -73,7 +75,9 @@ def norm_of(function: Any, args: Any, kwargs: Any) -> Norm | None:
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Norm:
-        return norm(dict(zip(PARAMETERS, (weight, bias, running_mean, running_var), strict=True)), eps, training)
+        return norm(
+            dict(zip(PARAMETERS, (weight, bias, running_mean, running_var), strict=True)), eps, training
+        )
 
     return read(*args, **kwargs) if function is torch.nn.functional.batch_norm else None
 
@@ -116,7 +120,13 @@ def _window(x: Tensor, stride: Any, padding: Any, dilation: Any) -> dict[str, An
 
 
 def _conv(
-    x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Translation:
     return _window(x, stride, padding, dilation) | {"group": groups}, [weight, bias]
 

@@ -11,7 +11,7 @@ from bnlab.dtypes import Array
 from bnlab.peers.any_engine import Unavailable
 from bnlab.verify.models.diff import rounding
 from bnlab.verify.models.diff.pair import Pair, Part
-from bnlab.verify.models.diff.steps import Step, Values, run
+from bnlab.verify.models.diff.steps import Step, Values, is_float, run
 from bnlab.verify.tolerance import for_models
 
 AGAIN = "Export or convert the model again."
@@ -103,3 +103,13 @@ class Trial:
         if self.pair.layout.fits and scale.shape == self.pair.scale.shape:
             allowed = allowed + self.pair.noise * np.maximum(1, scale / self.pair.scale)
         return np.asarray(for_models.CAUSE_FACTOR * allowed)
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        value = value.astype(float if is_float(value) else int).tolist()
+    if isinstance(value, list):
+        return f"({', '.join(map(shown, value))})"
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "not set" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -52,7 +52,9 @@ class Walk:
         return False
 
     def unpaired(self) -> list[str]:
-        names = (name for name, y in self.values.items() if name not in self.paired and is_float(y) and y.size)
+        names = (
+            name for name, y in self.values.items() if name not in self.paired and is_float(y) and y.size
+        )
         return sorted(names, key=self.position)
 
     def position(self, name: str) -> int:
