@@ -39,7 +39,7 @@ def _declared(norm: Norm, twin: Norm | None) -> float | None:
 def _folded(norm: Norm, mine: Sequence[Step], theirs: Sequence[Step]) -> float | None:
     """Each of their filters is mine times a gain. Another eps must explain how all the gains are off."""
     nodes = (step.node for step in (*mine, *theirs) if step.op == "Conv")
-    weights = [node and node.parameters.get(1) for node in nodes]
+    weights = [node.parameters.get(1) if node else None for node in nodes]
     if len(weights) != 2 or weights[0] is None or weights[1] is None or weights[0].shape != weights[1].shape:
         return None
     plain, folded = (w.reshape(len(w), -1)[:, :_TAPS].astype(np.float64) for w in (weights[0], weights[1]))

@@ -153,7 +153,9 @@ class Pairing:
                     while self.a.advance(depth):
                         later = {name for step in self.a.after(u) for name in step.outputs}
                     candidates = [w for w in self.a.unpaired() if w in later or (w, name) in self.ends]
-                    if any(self._confirms(pair, each) and each.is_close for each in self._near(name, candidates)):
+                    if any(
+                        self._confirms(pair, each) and each.is_close for each in self._near(name, candidates)
+                    ):
                         return True
             return False
         finally:
