@@ -93,7 +93,11 @@ def window_kernels(dtype, sizes):
     ("dtype", "sizes", "arch"),
     [
         pytest.param(
-            dtype, sizes, arch, marks=[pytest.mark.slow] * (number > 0), id=f"{dtype}-{len(sizes)}d-{arch}"
+            dtype,
+            sizes,
+            arch,
+            marks=[pytest.mark.slow] * (number > 0 or arch > 75),
+            id=f"{dtype}-{len(sizes)}d-{arch}",
         )
         for number, (dtype, sizes) in enumerate(
             [

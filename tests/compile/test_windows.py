@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bnlab
-from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from bnlab.dtypes import FLOAT32, FLOATS
 from bnlab.errors import InputError, ModelError
 from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
@@ -43,7 +43,7 @@ def test_more_random_geometries(backend, plain, dtype, checked):
 
 @pytest.mark.parametrize(
     "dtype",
-    [FLOAT32, BFLOAT16, pytest.param(FLOAT16, marks=SLOW), pytest.param(FLOAT64, marks=SLOW)],
+    [FLOAT32, *(pytest.param(each, marks=SLOW) for each in FLOATS if each != FLOAT32)],
     ids=str,
 )
 def test_the_blocks_of_cnns(backend, dtype, checked):
@@ -53,10 +53,12 @@ def test_the_blocks_of_cnns(backend, dtype, checked):
         assert all(heads.intersection(step.operators) for step in plan)
 
 
+@SLOW
 def test_odd_operands(backend, checked):
     check(odd_operands(), backend)
 
 
+@SLOW
 def test_long_sums_and_many_tiles(backend):
     """Several runs of terms, several tiles each way, and both of CUDA's strategies."""
     g = Net()
@@ -96,6 +98,7 @@ def test_dynamic_and_empty_sizes(backend, plain, checked):
         assert_close(model(given), in_torch(g.proto, given))
 
 
+@SLOW
 def test_a_window_that_sees_only_padding(backend, plain, checked):
     g = Net()
     x, bias = g.input([2, 3, "length"]), g.random(6)
