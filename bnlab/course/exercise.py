@@ -14,7 +14,7 @@ import numpy as np
 from bnlab.errors import BnlabError
 from bnlab.kernel import Accesses, Kernel
 from bnlab.runtime.backends import cuda_backend
-from bnlab.runtime.emulator.source import code_of
+from bnlab.runtime.emulator.lexical import code_of
 from bnlab.show import Code, Displayable, Document, Report, Text
 from bnlab.verify.comparing.compare import compare
 

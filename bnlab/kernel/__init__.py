@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import re
+import os
 import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from bnlab.errors import BackendError, InputError
+from bnlab.errors import BackendError, CompileError, InputError
 from bnlab.kernel import child
 from bnlab.kernel.accesses import Accesses
 from bnlab.kernel.arguments import Binding
 from bnlab.kernel.job import Job, Outcome, State
 from bnlab.runtime import backends
 from bnlab.runtime.emulator.limits import check_launch
-from bnlab.runtime.emulator.signature import Parameter, plain
-from bnlab.runtime.emulator.source import code_of, kernels
+from bnlab.runtime.emulator.listing import Listing
+from bnlab.runtime.emulator.preprocess import Source, Unit, preprocess
+from bnlab.runtime.emulator.signature import Parameter
+from bnlab.runtime.emulator.source import kernels, resolve
 from bnlab.show import Code, Displayable, Document, Text
 
-__all__ = ["Accesses", "Kernel", "Launch", "Parameter"]
+__all__ = ["Accesses", "Kernel", "Launch", "Parameter", "Source"]
 
 TIMEOUT = 10.0
-UNJUDGED = "NVIDIA's compiler has not seen this text: NVRTC, or a header that it needs, is not installed."
+UNJUDGED = (
+    "NVIDIA's compiler has not seen this text: NVRTC, a header, or for host code nvcc, is not installed."
+)
 
 
 @dataclass(frozen=True)
@@ -43,20 +49,33 @@ class Launch(Displayable):
 
 
 class Kernel(Displayable):
-    """The `__global__` function `name` of `cuda_source`. Name a template with its arguments: "k<float>"."""
+    """The `__global__` function `name` of some CUDA text, or of a file. Name a template as "k<float>".
 
-    def __init__(self, cuda_source: str, name: str) -> None:
-        if not isinstance(cuda_source, str) or not isinstance(name, str):
-            raise InputError("Kernel takes two strings: the CUDA text (not a path), and the kernel's name.")
-        if not re.fullmatch(r"[\w:]+(<[\w:<>,*\- ]*>)?", name):
-            raise InputError(f"{name!r} is not a kernel's name. Write it as `scale` or `scale<float, 4>`.")
-        self.source, self.name = Code(cuda_source.replace("\r\n", "\n").removeprefix("\ufeff"), "cuda"), name
-        found = kernels(self.source)
-        if plain(name) not in found and "#define" not in code_of(self.source):  # a macro may make it
-            has = f"It has: {', '.join(found)}." if found else "Declare one: `__global__ void name(...)`."
-            raise InputError(f"The source has no __global__ function named {name!r}. {has}")
+    `include` and `define` are the compiler's -I and -D.
+    """
+
+    def __init__(
+        self,
+        cuda_source: str | os.PathLike[str] | Source,
+        name: str,
+        include: Sequence[str] = (),
+        define: Sequence[str] = (),
+    ) -> None:
+        self.origin = Source.of(cuda_source, include, define)
+        self.source = Code(self.origin.text, "cuda")
+        self._text: Source | Unit = self.origin
+        found = None
+        with suppress(CompileError):  # it may suit a newer GPU. If not, compiling says so
+            self._text = preprocess(self.origin)
+            found = kernels(self._text)
+        self.name = resolve(name, found, "__global__ function", optional="__CUDA_ARCH__" in self.source)
         self._parameters: dict[str, tuple[Parameter, ...]] = {}
         self._states: dict[str, State | None] = {}  # by back end
+
+    @property
+    def listing(self) -> Listing:
+        """Finds the file and the text of a recorded line."""
+        return preprocess(self._text).listing
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -67,7 +86,7 @@ class Kernel(Displayable):
         """Compile now rather than at the first launch, and return the parameters."""
         backend = _choose(backend)
         if backend not in self._parameters:
-            self._parameters[backend] = child.ask(backend, "parameters", str(self.source), self.name)
+            self._parameters[backend] = child.ask(backend, "parameters", self._text, self.name)
         return self._parameters[backend]
 
     def launch(
@@ -127,7 +146,7 @@ class Kernel(Displayable):
             raise InputError(f"timeout is a positive number of seconds, not {timeout!r}.")
         binding = Binding(self.name, self.compile(backend), args)
         data = binding.memories, binding.arguments
-        job = Job(str(self.source), self.name, grid, block, int(shared), float(timeout), *data, record, timed)
+        job = Job(self._text, self.name, grid, block, int(shared), float(timeout), *data, record, timed)
         job.state = self._states.get(backend)
         outcome: Outcome = child.ask(backend, "launch", job)
         sys.stdout.write(outcome.printed)

@@ -7,6 +7,7 @@ import numpy as np
 from bnlab.errors import KernelError
 from bnlab.runtime.emulator.checked import Findings
 from bnlab.runtime.emulator.limits import Dim3
+from bnlab.runtime.emulator.preprocess import Source, Unit
 from bnlab.runtime.emulator.variables import Variables
 
 
@@ -36,7 +37,7 @@ class State:
 
 @dataclass
 class Job:
-    source: str
+    source: Source | Unit
     name: str
     grid: Dim3
     block: Dim3

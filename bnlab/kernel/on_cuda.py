@@ -13,16 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from bnlab.errors import CompileError, KernelError
-from bnlab.kernel import portable
+from bnlab.errors import KernelError
 from bnlab.kernel.job import Job, Outcome, State
+from bnlab.kernel.nvidia import build
 from bnlab.optional import require
-from bnlab.runtime.cuda import devices, nvrtc
+from bnlab.runtime.cuda import devices
 from bnlab.runtime.emulator import signature
-from bnlab.runtime.emulator.build import explain, native
-from bnlab.runtime.emulator.source import FILE, code_of, kernels, without_attributes
+from bnlab.runtime.emulator.lexical import code_of, without_attributes
+from bnlab.runtime.emulator.preprocess import Source, Unit
 
-_REPORT = "namespace bnlab { template <class Codes> __global__ void report() {} }"
 _HINT = (
     'Your arrays are unchanged. Launch with backend="emulator" to learn the thread, the buffer and the line.'
 )
@@ -32,28 +31,13 @@ _ROUNDS, _LAUNCHES = 5, 20
 _homes: set[str] = set()
 
 
-def build(source: str, name: str, arch: str) -> tuple[bytes, str, tuple[signature.Parameter, ...]]:
-    """The cubin, the kernel's symbol and its parameters. Needs no GPU."""
-    prelude, text = portable.split(source)
-    # The parameters' codes come back inside a mangled name.
-    report = f"bnlab::report<bnlab::Signature<decltype(&{name})>::type>"
-    text = f'{native("signature.h")}{_REPORT}\n{prelude}\n#line 1 "{FILE}"\n{text}\n'
-    try:
-        code = nvrtc.build(text, arch, names=(name, report), libraries=("cudart", "cccl"))
-    except CompileError as error:
-        raise CompileError(explain(str(error), source)) from None
-    codes = [int(digits) for digits in re.findall(r"L[my](\d+)E", code.symbols[report])]
-    names = kernels(source).get(signature.plain(name), [])
-    return code.cubin, code.symbols[name], signature.decode(codes, names)
-
-
 @cache
-def _built(source: str, name: str) -> tuple[bytes, str, tuple[signature.Parameter, ...]]:
+def _built(source: str | Source | Unit, name: str) -> tuple[bytes, str, tuple[signature.Parameter, ...]]:
     return build(source, name, devices.architecture(devices.current()))
 
 
 @cache
-def _load(source: str, name: str, home: str) -> Any:
+def _load(source: str | Source | Unit, name: str, home: str) -> Any:
     """Each `home` is a module of its own, with its own __device__ variables."""
     cubin, symbol, _ = _built(source, name)
     module = require("cupy", "The cuda back end").cuda.Module()
@@ -61,7 +45,7 @@ def _load(source: str, name: str, home: str) -> Any:
     return module.get_function(symbol)
 
 
-def parameters(source: str, name: str) -> tuple[signature.Parameter, ...]:
+def parameters(source: str | Source | Unit, name: str) -> tuple[signature.Parameter, ...]:
     _load(source, name, "")
     return _built(source, name)[2]
 
@@ -70,7 +54,7 @@ def _state(job: Job) -> State | None:
     """Where the kernel's variables live: where they did, if that was in this process."""
     if job.state and job.state.home in _homes:
         return job.state
-    if not _has_variables(job.source):
+    if not _has_variables(job.source.text):
         return None
     _homes.add(home := uuid.uuid4().hex)
     return State(home)

@@ -1,60 +1,26 @@
 """Runs a job on the emulator, with every check on. This is the child's side."""
 
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
-from bnlab.errors import BackendError, CompileError, KernelError
-from bnlab.kernel import on_cuda, portable
+from bnlab.errors import KernelError
+from bnlab.kernel import nvidia
 from bnlab.kernel.job import Job, Outcome, Pointer, State
-from bnlab.runtime.cache import cached
-from bnlab.runtime.cuda import nvrtc
 from bnlab.runtime.emulator import variables
-from bnlab.runtime.emulator.build import build
 from bnlab.runtime.emulator.checked import CheckedModule
 from bnlab.runtime.emulator.faults import Crash
+from bnlab.runtime.emulator.preprocess import Source, Unit
 from bnlab.runtime.emulator.signature import Parameter
-from bnlab.runtime.emulator.source import includes
 
 
 @cache
-def _load(source: str, name: str) -> tuple[CheckedModule, bool]:
-    prelude, text = portable.split(source)
-    build(text, [name], "checked", prelude)  # first, so that its errors read the same on every machine
-    judged = _nvrtc_accepts(source, name)
-    return CheckedModule(text, [name], prelude), judged
+def _load(source: Source | Unit, name: str) -> tuple[CheckedModule, bool]:
+    module = CheckedModule(source, [name])  # first, so that its errors read the same on every machine
+    return module, nvidia.accepts(module.unit, name)
 
 
-def _nvrtc_accepts(source: str, name: str) -> bool:
-    """A host compiler allows more than NVRTC, whose CompileError this raises. False if it can't judge."""
-    try:
-        if not (objection := _objection(source, name)):
-            return True
-        headers = "".join(f"{match[0]}\n" for match in includes(source))
-        if _objection(headers + "__global__ void k() {}", "k"):  # it lacks a header, or has another version's
-            return False
-    except BackendError:
-        return False
-    raise CompileError(f"{objection}\nNVIDIA's compiler says so: the text would not run on a GPU.")
-
-
-def _objection(source: str, name: str) -> str:
-    def judge(path: Path) -> None:
-        try:
-            on_cuda.build(source, name, "sm_75")
-        except CompileError:
-            on_cuda.build(source, name, "sm_90")  # some of what the emulator runs needs a newer GPU
-        path.touch()
-
-    try:
-        cached((source, name, nvrtc.version()), ".accepted", judge)
-    except CompileError as error:
-        return str(error)
-    return ""
-
-
-def parameters(source: str, name: str) -> tuple[Parameter, ...]:
+def parameters(source: Source | Unit, name: str) -> tuple[Parameter, ...]:
     return _load(source, name)[0].parameters[name]
 
 

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -22,7 +23,7 @@ def cached(key: tuple[str, ...], suffix: str, build: Callable[[Path], object]) -
     sees all of it or none. A checksum in its name catches later damage, which would crash a loader.
     """
     folder = directory() / _digest("\0".join(key).encode())
-    try:
+    with writing():
         for entry in folder.glob(f"*{suffix}"):
             if entry.stem == _digest(entry.read_bytes()):
                 return entry
@@ -33,9 +34,15 @@ def cached(key: tuple[str, ...], suffix: str, build: Callable[[Path], object]) -
             build(built)
             folder.mkdir(exist_ok=True)
             return built.replace(folder / f"{_digest(built.read_bytes())}{suffix}")
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BackendError(
-            f"Can't use the compile cache in {folder.parent}: {error.strerror}. "
+            f"Can't use the compile cache in {directory()}: {error.strerror}. "
             "Set BNLAB_CACHE_DIR to a folder that you can write to."
         ) from error
 

@@ -6,7 +6,7 @@ import pytest
 
 import bnlab
 from bnlab.errors import BackendError, InputError, KernelError
-from bnlab.kernel import on_cuda
+from bnlab.kernel import nvidia
 from bnlab.runtime import arrays
 from bnlab.runtime.cuda import nvrtc
 
@@ -41,7 +41,7 @@ def test_nvrtc_sees_the_same_signature():
     pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
     for name in "mine::scale", "values":
-        cubin, symbol, parameters = on_cuda.build(SOURCE, name, "sm_75")
+        cubin, symbol, parameters = nvidia.build(SOURCE, name, "sm_75")
         assert symbol.encode() in cubin
         assert parameters == bnlab.Kernel(SOURCE, name).compile("emulator")
 
@@ -71,9 +71,9 @@ def test_bad_argument(args, message, cuda_backend):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: bnlab.Kernel(SOURCE, "scal"), "It has: scale, values, wide"),
-        (lambda: bnlab.Kernel(SOURCE, "wide); int x("), "not a kernel's name"),
-        (lambda: bnlab.Kernel(b"", "k"), "two strings"),
+        (lambda: bnlab.Kernel(SOURCE, "scal"), "It has: mine::scale, values, wide"),
+        (lambda: bnlab.Kernel(SOURCE, "wide); int x("), "not a function's name"),
+        (lambda: bnlab.Kernel(b"", "k"), "text or as a file's path"),
         (lambda: scale.launch(1.5, 8, X, X, 8, 1), "whole numbers"),
         (lambda: scale.launch((1, 1, 1, 1), 8, X, X, 8, 1), "one to three"),
         (lambda: scale.launch(1, 8, X, X, 8, 1, backend="cpu"), "not on 'cpu'"),
@@ -160,4 +160,4 @@ def test_a_gpu_kernel_finds_the_headers_of_libcudacxx():
     if not nvrtc.headers("cccl"):
         pytest.skip("cuda-toolkit[cccl] is not installed")
     source = "#include <cuda/std/cstdint>\n__global__ void k(cuda::std::int32_t* y) { *y = 1; }"
-    assert on_cuda.build(source, "k", "sm_90")[1] == "_Z1kPi"
+    assert nvidia.build(source, "k", "sm_90")[1] == "_Z1kPi"

@@ -213,13 +213,13 @@ def test_compile_error_is_at_the_users_line(line, message, cuda_backend):
     ("line", "name"),
     [
         ('asm volatile("bar.sync 0;");', "inline PTX"),
-        ("#include <cooperative_groups.h>", "cooperative groups"),
-        ("#include <mma.h>", "mma.h"),
+        ("nvcuda::wmma::fill_fragment(y, 0);", "tensor cores"),
+        ("y[0] = curand_uniform(0);", "curand_uniform.*libraries"),
+        ("y[0] = *new float;", "allocation in a kernel"),
         ("y[0] = __shfl_down(1, 1);", "__shfl_down"),
-        ("y[0] = __activemask();", "__activemask"),
         ("y[0] = tex2D<float>(0, 1, 1);", "textures"),
         ("k<<<1, 1>>>(x, y, n);", "launches"),
-        ("y[0] = __dp4a(1, 2, 3);", "__dp4a"),
+        ("y[0] = __vabsdiffs4(1, 2);", "__vabsdiffs4"),
     ],
 )
 def test_what_the_emulator_lacks_is_refused_by_name(line, name):

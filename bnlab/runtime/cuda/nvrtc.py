@@ -56,15 +56,21 @@ def build(
     names: Sequence[str] = (),
     libraries: Sequence[str] = ("cudart",),
     options: Sequence[str] = (),
+    empty: Sequence[str] = (),
 ) -> Compiled:
-    """Uncached. `names` are name expressions such as "scale<float>", which also instantiate templates."""
+    """Uncached. `names` are name expressions such as "scale<float>", which also instantiate templates.
+
+    The headers named in `empty` may be included, and hold nothing.
+    """
     version()
     if headers("cudart") is None and "#include <cuda_" in source:
         raise BackendError("CUDA's headers were not found. Install them: pip install 'cuda-toolkit[cudart]'")
     includes = [f"-I{folder}" for folder in map(headers, libraries) if folder]
     flags = [flag.encode() for flag in (f"-arch={arch}", "-std=c++17", *includes, *options)]
     api = _api()
-    program = api.nvrtcCreateProgram(source.encode(), b"source.cu", 0, [], [])[1]
+    program = api.nvrtcCreateProgram(
+        source.encode(), b"source.cu", len(empty), [b""] * len(empty), [name.encode() for name in empty]
+    )[1]
 
     def output(what: str) -> bytes:
         buffer = bytearray(getattr(api, f"nvrtcGet{what}Size")(program)[1])

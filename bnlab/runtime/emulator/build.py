@@ -1,5 +1,6 @@
 """Compiles CUDA text, and the scheduler that runs it, with the host's C++ compiler."""
 
+import hashlib
 import platform
 import re
 import shutil
@@ -12,8 +13,12 @@ from typing import Literal
 
 from bnlab.errors import CompileError
 from bnlab.runtime import cxx
+from bnlab.runtime.emulator import portable
+from bnlab.runtime.emulator.diagnostics import explain
 from bnlab.runtime.emulator.instrument import instrument
-from bnlab.runtime.emulator.source import FILE, includes, translate
+from bnlab.runtime.emulator.listing import FILE
+from bnlab.runtime.emulator.preprocess import SHIPPED, Unit
+from bnlab.runtime.emulator.source import translate
 
 # "fast" has no checks. "checked" is not optimised, so it makes every access that the source does.
 # "counted" is, so that it keeps values in registers much as NVIDIA's compiler would.
@@ -23,8 +28,11 @@ MAX_RECORDS = 2_000_000
 FILLS_LOCALS = sys.platform == "linux" and platform.machine() == "x86_64"  # see native/locals.cpp
 _SHADOW = 0x7FFF8000
 
-_COMMON = ("-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing")
-_KERNEL = (*_COMMON, "-Werror=vla", "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics")
+_COMMON = ("-fvisibility=hidden", "-fno-strict-aliasing")
+_CUDA = (*_COMMON, "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics", f"-I{SHIPPED}")
+_NAMESPACES = {"thrust": "thrust", "cub": "cub", "mma.h": "nvcuda", "cute": "cute", "ATen": "at"}
+PRELUDE = ("abi.h", "signature.h", "cuda.h", "math.h", "intrinsics.h")
+CHECKER = ("scheduler", "order", "races", "locals", "memory", "hooks", "watchdog")
 _WATCHED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4")  # with DWARF 5, addr2line 2.40 names the wrong file
 _UNDEFINED = "alignment,shift-exponent,float-cast-overflow,integer-divide-by-zero,return"
 _CLANG_ACCESSES = (
@@ -66,20 +74,41 @@ def native(*names: str) -> str:
     return "".join(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in names)
 
 
-def build(source: str, entries: Sequence[str], flavour: Flavour, prelude: str = "") -> Path:
+def as_cpp(unit: Unit, code: str, flavour: Flavour, host: bool = False) -> str:
+    """`code`, which is part of a unit's text, as the compiler gets it."""
+    return translate(instrument(code) if flavour == "checked" else code, unit.listing, host)
+
+
+def assemble(unit: Unit, cpp: str, prelude: Sequence[str] = PRELUDE) -> str:
+    """The whole translation unit."""
+    shipped = [name for name in unit.headers if (SHIPPED / name).is_file()]
+    tops = {name.split("/")[0] for name in unit.headers}
+    return "\n".join([
+        unit.system[0],
+        f'# 1 "prelude"\n{"#define EMU_HOSTED" * unit.hosted}',
+        native(*prelude),
+        portable.prelude(cpp, types=not unit.hosted),
+        *(f"#include <{name}>  // {_shipped_version()}" for name in shipped),
+        # So that `using namespace thrust;` is as harmless as the header is.
+        *(f"namespace {space} {{}}" for top, space in _NAMESPACES.items() if top in tops),
+        unit.with_system(cpp),
+    ])  # fmt: skip
+
+
+def build(unit: Unit, cpp: str, entries: Sequence[str], flavour: Flavour) -> Path:
     """A library that exports emu_run_<i> and emu_signature_<i> for each kernel in `entries`."""
-    flags, link = _flags(flavour, source, len(entries)), _runtime(flavour != "fast")
-    text = _text(instrument(source) if flavour == "checked" else source, entries, prelude)
+    flags = *compile_flags(flavour, unit, len(entries)), "-Werror=vla"
+    link = runtime(*CHECKER) if flavour != "fast" else _scheduler()
     try:
-        return cxx.build_library(text, (*_KERNEL, *flags), link)
+        return cxx.build_library(assemble(unit, cpp) + entry_points(entries), flags, link)
     except CompileError as error:
-        raise CompileError(explain(str(error), source)) from None
+        raise CompileError(explain(str(error), unit.listing)) from None
 
 
-def unset_locals(source: str, entries: Sequence[str], prelude: str) -> list[tuple[str, int]]:
+def unset_locals(text: str) -> list[tuple[str, int]]:
     """The variables that the compiler thinks may be read before they are set, each with its line."""
     doubts = "-Wconditional-uninitialized" if _clang() else "-Wmaybe-uninitialized"
-    log = cxx.warnings(_text(source, entries, prelude), (*_KERNEL, "-O1", "-Wuninitialized", doubts))
+    log = cxx.warnings(text, (*_CUDA, "-O1", "-Wuninitialized", doubts))
     found = re.findall(
         rf"{re.escape(FILE)}:(\d+):\d+: warning: [^\n]*?['\u2018](\w+)[^\n]*uninitialized", log
     )
@@ -95,17 +124,19 @@ def copy_functions(library: Path) -> list[int]:
     return [int(at, 16) for at in re.findall(r"(?m)^(\w+) \w _Z\w+(?:C[12]|aS)E(?:RK|O)S\w*_$", symbols)]
 
 
-def _text(source: str, entries: Sequence[str], prelude: str) -> str:
-    headers = [
-        "abi.h",
-        "signature.h",
-        "cuda.h",
-        "math.h",
-        "intrinsics.h",
-        *(["half.h"] if includes(source) else []),
-    ]
-    text = f'{native(*headers)}{prelude}\n#line 1 "{FILE}"\n{translate(source)}\n\n#line 1 "entry"\n'
-    return text + "".join(f"EMU_ENTRY({i}, {name})\n" for i, name in enumerate(entries))
+def entry_points(names: Sequence[str]) -> str:
+    return '\n# 1 "entry"\n' + "".join(f"EMU_ENTRY({i}, {name})\n" for i, name in enumerate(names))
+
+
+@cache
+def _shipped_version() -> str:
+    """The compile cache sees a text, and not the files that it includes."""
+    files = sorted(path for path in SHIPPED.parent.rglob("*") if path.is_file() and path.suffix != ".cpp")
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def compile_flags(flavour: Flavour, unit: Unit, entries: int = 0) -> tuple[str, ...]:
+    return *_CUDA, *(() if unit.hosted else ("-fno-exceptions",)), *_flags(flavour, unit.text, entries)
 
 
 def _clang() -> bool:
@@ -136,41 +167,12 @@ def _flags(flavour: Flavour, source: str, entries: int) -> tuple[str, ...]:
     return *flags, *_GCC_ACCESSES, *_GCC_TSAN, *spared, "-fsanitize=bounds"
 
 
-def _runtime(checked: bool) -> list[str]:
-    """The linker's arguments for the scheduler, and with it the checker."""
-    if not checked:
-        return cxx.dependency("scheduler", native("abi.h", "scheduler.cpp"), ("-O2", *_COMMON))
-    files = "scheduler", "order", "races", "locals", "memory", "hooks", "watchdog"
+def _scheduler() -> list[str]:
+    return cxx.dependency("scheduler", native("abi.h", "scheduler.cpp"), ("-O2", "-fno-exceptions", *_COMMON))
+
+
+def runtime(*files: str) -> list[str]:
+    """The linker's arguments for a library of these native files, which starts with the checker."""
     macros = "-DEMU_CHECKED", f"-DEMU_SHADOW={_SHADOW}", f"-DEMU_MAX_RECORDS={MAX_RECORDS}"
-    text = native("abi.h", *(f"{file}.cpp" for file in files))
-    return cxx.dependency("checker", text, ("-O2", *macros, *_COMMON), ["-ldl"])
-
-
-def explain(log: str, source: str) -> str:
-    """A compiler's first errors, each at the user's own line, which is quoted."""
-    lines = source.split("\n")
-    entries = [entry for entry in log.splitlines() if not entry.startswith(" ")]  # less its own quotes
-    place = re.compile(rf"{re.escape(FILE)}[:(](\d+)")
-    found: dict[str, None] = {}
-    elsewhere = []
-    for i, entry in enumerate(entries):
-        if not (error := re.search(r"\berror(?: #[\w-]+)?: (.*)", entry)):
-            continue
-        message = re.sub(r"emu::math::|emu_var_", "", error[1])
-        # An error inside one of the emulator's headers comes with the line that led there.
-        around = [] if entry.startswith("entry:") else [entry, *entries[max(i - 1, 0) : i + 8]]
-        if not (at := next(filter(None, map(place.search, around)), None)):
-            elsewhere.append(message)
-            continue
-        line = min(int(at[1]), len(lines))
-        unknown = re.search(r"(\w+)\W+ (?:was not declared|is undefined)", message)
-        if unknown and re.search(rf"\b{unknown[1]}\s*[(<]", lines[line - 1]):
-            message += " (misspelt, missing its #include, or a function that this back end does not support)"
-        found[f"{FILE}:{line}: error: {message}\n  line {line} | {lines[line - 1].strip()}"] = None
-    if elsewhere and not found:
-        found[elsewhere[0]] = None
-        remedy = 'Check the name: it needs its namespace and template arguments, as in "ns::k<float>".'
-        if "cannot open source file" in elsewhere[0]:
-            remedy = "One of CUDA's headers needs it. Install it: pip install 'cuda-toolkit[cccl]'"
-        found[remedy] = None
-    return "The kernel does not compile:\n" + ("\n".join(list(found)[:4]) or log)
+    text = native("abi.h", *(file if "." in file else f"{file}.cpp" for file in files))
+    return cxx.dependency(files[-1], text, ("-O2", "-fno-exceptions", *macros, *_COMMON), ["-ldl"])

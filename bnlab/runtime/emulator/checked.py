@@ -11,7 +11,7 @@ import numpy as np
 
 from bnlab.errors import KernelError
 from bnlab.runtime.emulator import faults
-from bnlab.runtime.emulator.build import FILLS_LOCALS, Flavour, unset_locals
+from bnlab.runtime.emulator.build import FILLS_LOCALS, Flavour, as_cpp, assemble, entry_points, unset_locals
 from bnlab.runtime.emulator.instrument import has_bit_fields
 from bnlab.runtime.emulator.limits import Dim3
 from bnlab.runtime.emulator.module import Module
@@ -57,7 +57,7 @@ class CheckedModule(Module):
 
     @cached_property
     def _counted(self) -> Module:
-        return _Counted(self.source, list(self.entries), self.prelude)
+        return _Counted(self.unit, list(self.entries))
 
     def _launch(self, name: str, grid: Dim3, block: Dim3, args: Sequence[Any], shared: int) -> Findings:
         self.printed = ""
@@ -92,7 +92,7 @@ class CheckedModule(Module):
         # Copying a struct reads its padding, and storing a bit-field reads its neighbours. Such a read of
         # unwritten memory deserves its warning only if the results depend on it.
         warned = faults.Fault.in_dll(library, "emu_warning").kind
-        doubtful = warned == b"gap" or (warned == b"unwritten" and has_bit_fields(self.source))
+        doubtful = warned == b"gap" or (warned == b"unwritten" and has_bit_fields(self.code))
         results, wrote_variables = trial.results(), library.emu_undo()
         if library.emu_relied_on_turns():
             trial.run(self, Purpose.REVERSE)
@@ -113,8 +113,8 @@ class CheckedModule(Module):
         return findings
 
     def _unset(self, trial: Trial, what: str) -> str:
-        suspects = unset_locals(self.source, [trial.name], self.prelude)
-        return faults.unset_local(trial.name, what, suspects, self.source)
+        text = assemble(self.unit, as_cpp(self.unit, self.code, "fast")) + entry_points([trial.name])
+        return faults.unset_local(trial.name, what, unset_locals(text), self.unit.listing)
 
     def _records(self) -> np.ndarray:
         first = ctypes.c_void_p()

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bnlab.errors import KernelError
-from bnlab.runtime.emulator.instrument import instrument
 from bnlab.runtime.emulator.limits import MAX_SHARED, Dim3
-from bnlab.runtime.emulator.source import FILE, translate
+from bnlab.runtime.emulator.listing import FILE, Listing, line_in
 
 _NUMBERS = (
     "block thread line site access other_block other_thread other_line other_site other_access "
@@ -91,7 +90,7 @@ class Fault(ctypes.Structure):
 
 
 def lines_at(library: Path, sites: list[int]) -> list[int]:
-    """The line of the user's text that each instruction came from; 0 where that is not known."""
+    """The user's line that each instruction came from, as a Listing numbers it; 0 if it is not known."""
     if not sites or not (tool := shutil.which("addr2line")):
         return [0] * len(sites)
     command = [tool, "--addresses", "--inlines", "-e", str(library), *map(hex, sites)]
@@ -106,12 +105,14 @@ class Story:
     kernel: str
     grid: Dim3
     block: Dim3
-    source: str
+    listing: Listing
+    cpp: str  # the text as it was compiled
     library: Path
 
     def tell(self) -> str:
         fault = self.fault
         kind, self.text = fault.kind.decode(), fault.text.decode(errors="replace")
+        self.where = self.listing.label(fault.line)
         self.who = self._thread(fault.block, fault.thread)
         line, other = lines_at(self.library, [fault.site, fault.other_site])
         line, other = line or fault.line, other or fault.other_line
@@ -121,7 +122,7 @@ class Story:
             line, other = other or line, 0  # a signal's own instruction, or else the last access
         else:
             message = getattr(self, f"_{kind}")()
-        return _quote(message, self.source, {line, other})
+        return self.listing.quote(message, {line, other})
 
     def _thread(self, block: int, thread: int) -> str:
         return f"thread {_index(thread, self.block)} of block {_index(block, self.grid)}"
@@ -155,8 +156,8 @@ class Story:
 
     def _index(self) -> str:
         # The compiler gives the array's type and a column, somewhere in `name[i][j]`.
-        text = translate(instrument(self.source)).split("\n")[self.fault.line - 1 : self.fault.line] or [""]
-        uses = list(re.finditer(r"(\w+)(?=((?:\s*\[(?:[^\[\]]|\[[^\[\]]*\])*\])+))", text[0]))
+        text = line_in(self.cpp, self.fault.line)
+        uses = list(re.finditer(r"(\w+)(?=((?:\s*\[(?:[^\[\]]|\[[^\[\]]*\])*\])+))", text))
         around = [use for use in uses if use.start() < self.fault.count <= use.end(2)] or uses
         name = around[-1][1] if around else "an array"
         return (
@@ -228,13 +229,17 @@ class Story:
 
     def _absent(self) -> str:
         fault = self.fault
-        fate = f"waits at another, on line {fault.other_line}" if fault.other_line else "has returned"
+        fate = (
+            f"waits at another, on {self.listing.label(fault.other_line)}"
+            if fault.other_line
+            else "has returned"
+        )
         return f"thread {_index(fault.other_thread, self.block)} {fate}"
 
     def _barrier(self) -> str:
         return (
-            f"Divergent barrier in {self.kernel}: only some threads reach the __syncthreads() on line "
-            f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. "
+            f"Divergent barrier in {self.kernel}: only some threads reach the __syncthreads() on "
+            f"{self.where}. {self.who.capitalize()} waits there, but {self._absent()}. "
             "Every thread of a "
             "block must reach the same barrier: move it out of the branch, and don't return before it."
         )
@@ -242,41 +247,35 @@ class Story:
     def _calls(self) -> str:
         return (
             f"Divergent barrier in {self.kernel}: {self.who} and thread "
-            f"{_index(self.fault.other_thread, self.block)} reach the __syncthreads() on line "
-            f"{self.fault.line} through different calls. Every thread of a block must make the same call: "
+            f"{_index(self.fault.other_thread, self.block)} reach the __syncthreads() on "
+            f"{self.where} through different calls. Every thread of a block must make the same call: "
             "move it out of the branch."
         )
 
     def _iterations(self) -> str:
         return (
             f"Divergent barrier in {self.kernel}: {self.who} and thread "
-            f"{_index(self.fault.other_thread, self.block)} reach the __syncthreads() on line "
-            f"{self.fault.line} in different iterations of a loop. Every thread of a block must reach it in "
+            f"{_index(self.fault.other_thread, self.block)} reach the __syncthreads() on "
+            f"{self.where} in different iterations of a loop. Every thread of a block must reach it in "
             "the same iteration: move it out of the branch, and don't `continue` past it."
         )
 
     def _warp(self) -> str:
         return (
             f"Divergent warp barrier in {self.kernel}: only some lanes of the mask reach the _sync call "
-            "on line "
-            f"{self.fault.line}. {self.who.capitalize()} waits there, but {self._absent()}. "
+            "on "
+            f"{self.where}. {self.who.capitalize()} waits there, but {self._absent()}. "
             "Move the call out of the branch, or narrow its mask."
         )
 
 
-def unset_local(kernel: str, what: str, suspects: list[tuple[str, int]], source: str) -> str:
+def unset_local(kernel: str, what: str, suspects: list[tuple[str, int]], listing: Listing) -> str:
     names = " or ".join(f"`{name}`" for name, _ in suspects)
     message = (
         f"Uninitialised variable in {kernel}: {what} depends on a local variable that is read before it is "
         f"set{f', perhaps {names}' if names else ''}. Give it a first value, as in `float sum = 0;`."
     )
-    return _quote(message, source, {line for _, line in suspects})
-
-
-def _quote(message: str, source: str, lines: set[int]) -> str:
-    text = source.split("\n")
-    quoted = (f"  line {n} | {text[n - 1].strip()}" for n in sorted(lines) if 0 < n <= len(text))
-    return "\n".join([message, *quoted])
+    return listing.quote(message, (line for _, line in suspects))
 
 
 def _index(flat: int, sizes: Dim3) -> str:

@@ -1,23 +1,21 @@
 """Source instrumentation for the checks that the sanitizers lack. The macros are in native/cuda.h.
 
-The text is matched, not parsed, so only plain forms are marked. Every line stays where it was.
+The preprocessed text is matched, not parsed, so only plain forms are marked. Every line stays where it was.
 """
 
 import re
 from collections.abc import Iterator
 
-from bnlab.runtime.emulator.source import Edit, blank, closing, code_of, declarators, edited
+from bnlab.runtime.emulator.lexical import Edit, closing, declarators, device_bodies, edited, statements
 
-_DIRECTIVE = re.compile(r"(?m)^[ \t]*#(?:\\\n|.)*")
-_UNROLL = re.compile(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+(?:no)?unroll\b.*")
+_LOOP_PRAGMA = re.compile(r"(?m)^[ \t]*#[ \t]*pragma[ \t]+(?:(?:no|GCC )?unroll|GCC ivdep|clang loop)\b.*")
 _CLASS = re.compile(r"\b(?:struct|class|union|enum)\b(?:[\w\s:<>,]|\b(?:alignas|__\w+__)\s*\([\s\\]*\))*\{")
 _ALIGNED_STRUCT = re.compile(r"\bstruct\s+(?:alignas|__align__|__attribute__)\s*\(\s*\)\s*(\w*)\s*\{")
 _BODY = re.compile(r"(\w+)\s*\(\s*\)\s*(?:(?:const|noexcept|mutable)\s*)*\{")
-# Anything else before a loop may be a macro for a pragma, which must touch it.
 _BEFORE_STATEMENT = re.compile(r"(?:[;{}:]|\b(?:else|do|(?:if|constexpr|for|while)\s*\(\s*\)))\Z")
 _NOT_A_TYPE = (
     "return|goto|else|do|case|delete|throw|typedef|using|namespace|static|extern|constexpr|register|auto|"
-    "struct|class|union|enum|__shared__|__device__|__constant__"
+    "struct|class|union|enum|__shared__|__device__|__constant__|thread_local"
 )
 _DECLARATION = re.compile(
     rf"(?<=[;{{}}])\s*+(?![\w\s]*?\b(?:{_NOT_A_TYPE})\b)"
@@ -28,25 +26,27 @@ _DECLARATOR = re.compile(r"[*\s]*([A-Za-z_]\w*)((?:\s*\[[^\[\]]*\])*)\s*(=|\{|$)
 
 
 def instrument(source: str) -> str:
-    code = code_of(source)
-    flat = _flatten(_DIRECTIVE.sub(lambda match: blank(match[0]), code))
-    loops = list(_loops(flat))
+    code = statements(source)
+    flat, on_device = _flatten(code), device_bodies(code)
+    loops = [loop for body in on_device for loop in _loops(flat, body)]
     functions, classes = (
         [range(match.end(), closing(flat, match.end(), "{}")) for match in head.finditer(flat)]
         for head in (_BODY, _CLASS)
     )
     functions = [body for body in functions if body not in classes]  # `struct alignas(8) {` looks like one
     edits = [
-        *((match.start(), match.end(), "") for match in _UNROLL.finditer(code)),  # it must touch its loop
+        *(
+            (match.start(), match.end(), "") for match in _LOOP_PRAGMA.finditer(source)
+        ),  # it must touch its loop
         *_barrier_loops(code, flat, loops),
-        *_locals(code, flat, functions, classes, [body for _, body in loops]),
+        *_locals(code, flat, on_device, functions, classes, [body for _, body in loops]),
         *_aligned_structs(flat, functions),
     ]
     return edited(source, edits)
 
 
 def has_bit_fields(source: str) -> bool:
-    return bool(re.search(r"\w\s+\w+\s*:\s*\w+\s*[,;]", re.sub(r"\?[^;]*", "", code_of(source))))
+    return bool(re.search(r"\w\s+\w+\s*:\s*\w+\s*[,;]", re.sub(r"\?[^;]*", "", statements(source))))
 
 
 def _flatten(code: str) -> str:
@@ -59,9 +59,9 @@ def _flatten(code: str) -> str:
     return "".join(parts) + code[at:]
 
 
-def _loops(flat: str) -> Iterator[tuple[int, range]]:
+def _loops(flat: str, within: range) -> Iterator[tuple[int, range]]:
     """Where each loop starts, and its body."""
-    for match in re.finditer(r"\b(?:(?:for|while)\s*\(\s*\)|do\b)", flat):
+    for match in re.compile(r"\b(?:(?:for|while)\s*\(\s*\)|do\b)").finditer(flat, within.start, within.stop):
         end = match.end()
         while stop := re.compile(r"[;{]").search(flat, end):
             end = closing(flat, stop.end(), "{}") + 1 if stop[0] == "{" else stop.end()
@@ -72,31 +72,38 @@ def _loops(flat: str) -> Iterator[tuple[int, range]]:
 
 
 def _barrier_loops(code: str, flat: str, loops: list[tuple[int, range]]) -> Iterator[Edit]:
-    """Counts the iterations of each loop that holds a barrier, or names a function or a macro that does."""
+    """Counts the iterations of each loop that holds a barrier, or names a function that does."""
     bodies = [(m[1], code[m.end() : closing(flat, m.end(), "{}")]) for m in _BODY.finditer(flat)]
-    bodies += re.findall(r"#\s*define\s+(\w+)((?:\\\n|.)*)", code)
     names = {"if", "for", "while", "switch", "constexpr"}  # these look like functions
     barrier = re.compile(r"\b__syncthreads|\b(?:sync|barrier_wait|Sum|Reduce)\s*\(")
     while more := {name for name, body in bodies if name not in names and barrier.search(body)}:
         names |= more
         barrier = re.compile(rf"{barrier.pattern}|\b(?:{'|'.join(more)})\b")
     for start, body in loops:
-        if barrier.search(code, body.start, body.stop) and _BEFORE_STATEMENT.search(flat[:start].rstrip()):
+        if barrier.search(code, body.start, body.stop) and _BEFORE_STATEMENT.search(
+            flat[:start].rstrip()[-1000:]
+        ):
             yield start, start, " EMU_LOOP "
             yield body.start, body.start, "\tEMU_ITERATION "  # the tab sorts it before an inner EMU_LOOP
 
 
 def _locals(
-    code: str, flat: str, functions: list[range], classes: list[range], loops: list[range]
+    code: str,
+    flat: str,
+    on_device: list[range],
+    functions: list[range],
+    classes: list[range],
+    loops: list[range],
 ) -> Iterator[Edit]:
     """Refills a loop's uninitialised variables in each iteration, and widens the redzones."""
-    not_types = set(re.findall(r"#\s*define[ \t]+(\w+)(?:[ \t]*\n|.*[(;{\\])", code))  # macros for statements
-    for match in _DECLARATION.finditer(flat):
+    for match in (
+        found for body in on_device for found in _DECLARATION.finditer(flat, body.start, body.stop)
+    ):
         start = match.start("declarators")
         scope = max(
             (body for body in functions + classes if start in body), key=lambda b: b.start, default=None
         )
-        if scope is None or scope in classes or not_types & set(match["type"].split()):
+        if scope is None or scope in classes:
             continue
         refills = ""
         for offset, part in declarators(match["declarators"]):

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ import numpy as np
 
 from bnlab.errors import CompileError, InputError, KernelError
 from bnlab.runtime.emulator import faults, signature
-from bnlab.runtime.emulator.build import Flavour, build
+from bnlab.runtime.emulator.build import Flavour, as_cpp, build
+from bnlab.runtime.emulator.declarations import declarations, needed, without
 from bnlab.runtime.emulator.limits import Dim3, check_launch
+from bnlab.runtime.emulator.preprocess import Source, Unit, preprocess
 from bnlab.runtime.emulator.source import kernels
 
 _OWN_SYMBOLS_FIRST = getattr(os, "RTLD_DEEPBIND", 0)  # glibc has functions with the names of two hooks
@@ -34,11 +37,15 @@ class Module:
 
     flavour: Flavour = "fast"
 
-    def __init__(self, source: str, entries: Sequence[str] = (), prelude: str = "") -> None:
-        names = kernels(source)
+    def __init__(self, source: str | Source | Unit, entries: Sequence[str] = ()) -> None:
+        self.unit = unit = preprocess(source)
+        names, self.code = kernels(unit), unit.text
+        if entries:  # the rest may be host code, or use what the emulator lacks
+            wanted = needed(unit.text, re.findall(r"\w+", " ".join(entries)), host=False)
+            self.code = without(unit.text, set(declarations(unit.text)) - wanted)
         entries = entries or list(names)
-        self.source, self.prelude = source, prelude
-        self.path = build(source, entries, self.flavour, prelude)
+        self.cpp = as_cpp(unit, self.code, self.flavour)
+        self.path = build(unit, self.cpp, entries, self.flavour)
         try:
             with _turn:
                 self.library = ctypes.CDLL(str(self.path), _OWN_SYMBOLS_FIRST)
@@ -72,7 +79,8 @@ class Module:
 
     def _explain(self, which: str, name: str, grid: Dim3, block: Dim3) -> str:
         fault = faults.Fault.in_dll(self.library, which)
-        return faults.Story(fault, name, grid, block, self.source, self.path).tell() if fault.kind else ""
+        story = faults.Story(fault, name, grid, block, self.unit.listing, self.cpp, self.path)
+        return story.tell() if fault.kind else ""
 
 
 def _value(arg: Any, parameter: signature.Parameter) -> bytes:

@@ -22,7 +22,7 @@ class Parameter:
 
 
 def decode(codes: Sequence[int], names: Sequence[str]) -> tuple[Parameter, ...]:
-    if len(names) != len(codes):  # a macro or a parameter pack hid them
+    if len(names) != len(codes):  # a parameter pack hid them
         names = [""] * len(codes)
     return tuple(
         Parameter(
@@ -38,5 +38,5 @@ def _dtype(code: int) -> DType | None:
 
 
 def plain(name: str) -> str:
-    """`ns::scale<float>` without its namespace and template arguments."""
-    return name.partition("<")[0].rpartition("::")[2].strip()
+    """`ns::scale<float>` without its template arguments."""
+    return name.partition("<")[0].strip().removeprefix("::")

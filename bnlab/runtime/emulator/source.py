@@ -1,160 +1,176 @@
-"""The few edits that make CUDA text into C++. Each keeps every line where it was."""
+"""The few edits that make preprocessed CUDA into C++. Each keeps every line where it was."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from bnlab.errors import CompileError
+from bnlab.errors import CompileError, InputError
+from bnlab.runtime.emulator.declarations import Declaration, declarations
+from bnlab.runtime.emulator.diagnostics import refuse_device_code
+from bnlab.runtime.emulator.lexical import (
+    Edit,
+    closing,
+    declarators,
+    declared,
+    device_bodies,
+    edited,
+    next_of,
+    outline,
+    statements,
+    without_attributes,
+)
+from bnlab.runtime.emulator.listing import Listing, number_at
+from bnlab.runtime.emulator.preprocess import Source, Unit, preprocess
 
-Edit = tuple[int, int, str]  # a start, an end, and the text that replaces what lies between
-
-FILE = "kernel.cu"
-HALF_HEADERS = ("cuda_fp16.h", "cuda_bf16.h")
-
-_NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
-INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]*)[>"]', re.MULTILINE)
-_ATTRIBUTE = re.compile(r"\b(?:__launch_bounds__|__align__|alignas|__attribute__)\s*\(")
-_LACKING = {
-    "inline PTX": r"(?:asm|__asm__|__asm)\b",
-    "cooperative groups": r"cooperative_groups\b",
-    "tensor cores": r"(?:nvcuda|wmma)\b",
-    "CUB, Thrust or libcu++": r"(?:cub|thrust|cuda)(?=::)",
-    "textures or surfaces": r"(?:(?:tex|surf)[123]D\w*(?=\s*[<(])|cuda(?:Texture|Surface)Object_t)",
-    "asynchronous copies": r"(?:__pipeline_\w+|memcpy_async)",
-    "clusters": r"__cluster\w+",
-    "allocation in a kernel": r"(?:malloc(?=\s*\()|new(?=\s+\w))",
-    "the GPU's clock": r"clock(?:64)?(?=\s*\()",
-    "warps in lockstep: use the _sync functions with a mask": (
-        r"(?:__activemask|__shfl(?:_up|_down|_xor)?|__ballot|__any|__all)(?=\s*\()"
-    ),
-    "warp reductions: use __shfl_down_sync": r"__reduce_\w+_sync",
-    "8-bit floats": r"__nv_fp8\w+",
-    "managed memory": r"__managed__",
-}
-_LACKS = re.compile(r"\b(?:" + "|".join(f"({pattern})" for pattern in _LACKING.values()) + r")|(<<<)")
-# The emulator is an sm_75, so the compiler skips these, and they may use what it lacks.
-_FOR_NEWER_GPUS = re.compile(r"#\s*if\s+__CUDA_ARCH__\s*>=\s*(?:[89]\d\d|\d{4})\s*\n[^#]*")
+# What a kernel gets in place of the C library's functions.
+_ON_THE_DEVICE = {"printf": "print", "memcpy": "copy", "memset": "fill"}
+_LIBRARY_CALL = re.compile(rf"(?<![\w.>:])(?:(?:::)?std::|::)?({'|'.join(_ON_THE_DEVICE)})(?=\s*\()")
 
 
-def code_of(source: str) -> str:
-    """`source` with its comments and strings blanked, character for character."""
-    return _NOT_CODE.sub(lambda match: blank(match[0]), source)
+def kernels(source: str | Source | Unit) -> dict[str, list[str]]:
+    """Each __global__ function's name, with its namespace, and the names of its parameters."""
+    return _parameter_names(each for each in declarations(preprocess(source).text) if each.is_kernel)
 
 
-def includes(source: str) -> list[re.Match[str]]:
-    code = code_of(source)
-    return [match for match in INCLUDE.finditer(source) if "#" in code[match.start() : match.end()]]
+def host_functions(source: str | Source | Unit) -> dict[str, list[str]]:
+    """The same for the host functions that the user's files define."""
+    found = declarations(preprocess(source).text)
+    return _parameter_names(each for each in found if each.is_host_function and each.body and each.names)
 
 
-def kernels(source: str) -> dict[str, list[str]]:
-    """Each __global__ function's name, and the names of its parameters."""
-    code = without_attributes(code_of(source))
-    found = {}
-    for match in re.finditer(r"\b__global__\b[\w\s]*?(\w+)\s*\(", code):
-        inside = code[match.end() : closing(code, match.end())]
-        found[match[1]] = [
-            declared(part)[0] for _, part in declarators(inside) if part.strip() not in ("", "void")
-        ]
+def resolve(name: object, known: Iterable[str] | None, kind: str, optional: bool = False) -> str:
+    """`name` with its namespace, which may be left out where one function of `known` fits."""
+    if not isinstance(name, str) or not re.fullmatch(r"[\w:]+(<[\w:<>,*\- ]*>)?", name):
+        raise InputError(f"{name!r} is not a function's name. Write it as `scale` or `scale<float, 4>`.")
+    bare, bracket, arguments = name.removeprefix("::").partition("<")
+    if known is None or bare in (known := list(known)):
+        return name
+    fitting = [each for each in known if each.endswith(f"::{bare}")]
+    if len(fitting) == 1:
+        return fitting[0] + bracket + arguments
+    if optional and not fitting:
+        return name
+    has = f"It has: {', '.join(fitting or known)}." if known else "It has none."
+    raise InputError(f"The source has {'more than one' if fitting else 'no'} {kind} named {name!r}. {has}")
+
+
+def _parameter_names(functions: Iterable[Declaration]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for each in functions:
+        if each.body or each.qualified not in found:
+            found[each.qualified] = [name for name, _ in each.named_parameters()]
     return found
 
 
-def translate(source: str) -> str:
-    code = code_of(source)
-    if match := _LACKS.search(_FOR_NEWER_GPUS.sub(lambda match: blank(match[0]), code)):
-        feature = [*_LACKING, "launches from inside the source"][(match.lastindex or 0) - 1]
-        raise _refusal(source, match.start(), match[0], feature)
-    edits = [*_shared_variables(code), *_launch_bounds(code)]
-    for match in includes(source):
-        if match[1] not in HALF_HEADERS:
-            raise _refusal(source, match.start(), match[1], "this header")
-        edits.append((match.start(), match.end(), ""))
-    return edited(source, edits)
+def translate(text: str, listing: Listing, host: bool = False) -> str:
+    """With `host`, the text launches its kernels itself."""
+    refuse_device_code(text, listing)
+    code = statements(text)
+    edits = [*_shared_variables(text, code, listing), *_launch_bounds(code), *_library_calls(code)]
+    if host:
+        edits += [*_launches(code), *_launchers(text), *_managed_variables(text)]
+    return edited(text, edits)
 
 
-def edited(source: str, edits: Iterable[Edit]) -> str:
-    for start, end, text in sorted(edits, reverse=True):
-        source = source[:start] + text + source[end:]
-    return source
-
-
-def _refusal(source: str, position: int, name: str, feature: str) -> CompileError:
-    line = source.count("\n", 0, position) + 1
-    return CompileError(
-        f"{FILE}:{line}: `{name}`: the emulator does not support {feature}. "
-        'Do without it, or run on a GPU with backend="cuda".'
-    )
-
-
-def _shared_variables(code: str) -> Iterator[Edit]:
+def _shared_variables(text: str, code: str, listing: Listing) -> Iterator[Edit]:
     """`__shared__ float a[8];` becomes `typedef float EMU_VAR(a)[8]; EMU_STATIC(a);` (see native/cuda.h)."""
-    specifier = r"\b(?:extern|static|volatile|__device__)\s+|\b(?:__align__|alignas)\s*\([^;\n]*?\)\s*"
-    for match in re.finditer(rf"(?:{specifier})*\b__shared__\b", code):
-        start = match.start()
-        logical_line = re.split(r"(?<!\\)\n", code[:start])[-1]
-        ends = r";|(?<!\\)\n|\Z" if logical_line.lstrip().startswith("#") else r";|\Z"
-        end = next(
-            at for stop in re.compile(ends).finditer(code, start)
-            if code.count("{", start, at := stop.start()) <= code.count("}", start, at)
-        )  # fmt: skip
-        text = without_attributes(code[start:end])
-        dynamic = re.search(r"\bextern\b", text)
+    for match in re.finditer(r"\b__shared__\b", code):
+        before = max(code.rfind(stop, 0, match.start()) for stop in ";{}") + 1
+        # After a label or an `if`, only the words next to it are part of the declaration.
+        words = re.search(r"(?:[\w\s<>,*]|::)*\Z", without_attributes(code[before : match.start()]))
+        assert words
+        start, end = before + words.start(), next_of(code, match.end(), ";")
+        start = end - len(code[start:end].lstrip())
+        declaration = without_attributes(code[start:end])
+        dynamic = re.search(r"\bextern\b", declaration)
         # Either kind is given more alignment than any type asks for.
-        text = re.sub(r"\b(?:extern|static|__device__|__shared__)\b", "", text)
+        declaration = re.sub(r"\b(?:extern|static|__device__|__shared__)\b", "", declaration)
         follow = ""
-        for offset, part in reversed(list(declarators(text))):
+        for offset, part in reversed(list(declarators(declaration))):
             name, at = declared(part)
-            if not name or "=" in re.sub(r"\[.*\]|<.*>", "", part):
-                raise _refusal(
-                    code, start, "__shared__", "this form of declaration (CUDA allows no initial value)"
+            if not name or "=" in outline(part):
+                file, line, _ = listing.place(number_at(text, start))
+                raise CompileError(
+                    f"{file}:{line}: error: a __shared__ variable has a name and no initial value."
                 )
-            text = f"{text[: offset + at]}EMU_VAR({name}){text[offset + at + len(name) :]}"
+            at += offset
+            declaration = f"{declaration[:at]}EMU_VAR({name}){declaration[at + len(name) :]}"
             follow += f"; EMU_{'DYNAMIC' if dynamic else 'STATIC'}({name})"
-        yield start, end, f"typedef {text}{follow}"
+        yield start, end, f"typedef {declaration}{follow}"
 
 
 def _launch_bounds(code: str) -> Iterator[Edit]:
     for match in re.finditer(r"\b__launch_bounds__\s*\(", code):
         end = closing(code, match.end())
-        if body := re.compile(r"[^;{#]*\{").match(code, end):
-            bounds = " ".join(code[match.end() : end].replace("\\\n", "").split())
-            yield body.end(), body.end(), f"emu::launch_bounds({bounds});"
+        body = next_of(code, end + 1, ";{") + 1
+        if code[body - 1 : body] == "{":
+            yield body, body, f" emu::launch_bounds({' '.join(code[match.end() : end].split())});"
 
 
-def blank(text: str) -> str:
-    return re.sub(r"\\\n|[^\n]", lambda match: match[0] if len(match[0]) == 2 else " ", text)
+def _library_calls(code: str) -> Iterator[Edit]:
+    for body in device_bodies(code):
+        for match in _LIBRARY_CALL.finditer(code, body.start, body.stop):
+            yield match.start(), match.end(), f"emu::{_ON_THE_DEVICE[match[1]]}"
 
 
-def without_attributes(code: str) -> str:
-    while match := _ATTRIBUTE.search(code):
-        end = closing(code, match.end()) + 1
-        code = code[: match.start()] + blank(code[match.start() : end]) + code[end:]
-    return code
+def _launches(code: str) -> Iterator[Edit]:
+    """`k<<<grid, block>>>(x)` becomes `(emu::configure(grid, block), k(x))`, an ordinary call."""
+    for match in re.finditer(r"(?<!operator)<<\s*<", code):
+        end = match.end()
+        while (end := next_of(code, end, ">;")) < len(code) and code[end] == ">":
+            if close := re.compile(r">\s*>\s*>\s*\(").match(code, end):
+                start, last = _callee(code, match.start()), closing(code, close.end()) + 1
+                callee = code[start : match.start()]
+                lines = "\n" * (callee + match[0]).count("\n"), "\n" * close[0].count("\n")
+                yield start, match.end(), f"(emu::configure({lines[0]}"
+                yield end, close.end(), f"), {' '.join(callee.split())}{lines[1]}("
+                yield last, last, ")"
+                break
+            end += 1
 
 
-def closing(code: str, position: int, pair: str = "()") -> int:
-    """Where the bracket that is open at `position` closes."""
-    depth = 1
-    for match in re.compile(f"[{pair}]").finditer(code, position):
-        depth += 1 if match[0] == pair[0] else -1
-        if not depth:
-            return match.start()
-    return len(code)
+def _callee(code: str, end: int) -> int:
+    """Where the expression that ends at `end` starts: `ns::k<float, 4>`, `(*pointer)` or `table[i].k`."""
+    first = max(code.rfind(stop, 0, end) for stop in ";{}") + 1
+    backwards, at = code[first:end][::-1], 0
+    while True:
+        at += len(backwards[at:]) - len(backwards[at:].lstrip())
+        if pair := {">": "><", "]": "][", ")": ")("}.get(backwards[at : at + 1]):
+            searched = outline(backwards[at:], [")("]) if pair == "><" else backwards[at:]
+            at += closing(searched, 1, pair) + 1
+            name = re.match(r"\s*(\w+)", backwards[at:])
+            if pair == ")(" and (not name or name[1][::-1] in ("else", "do", "return")):
+                return end - at
+            continue
+        at += len(re.match(r"\w*", backwards[at:])[0])  # type: ignore[index]
+        if not (link := re.match(r"(?:\s+etalpmet)?\s*(?:::|\.|>-)", backwards[at:])):
+            return end - at
+        at += link.end()
+        if link[0].endswith("::") and not re.match(r"[\w>]", backwards[at:]):
+            return end - at
 
 
-def _outline(text: str) -> str:
-    """`text` with what lies in brackets blanked."""
-    for pair in (r"\{[^{}]*\}", r"\[[^\[\]]*\]", r"<[^<>]*>"):
-        while (shorter := re.sub(pair, lambda match: " " * len(match[0]), text)) != text:
-            text = shorter
-    return text
+def _launchers(text: str) -> Iterator[Edit]:
+    """A kernel's body becomes a function of its own, which a call of the kernel runs in every thread."""
+    for each in declarations(text):
+        if each.is_kernel and each.body:
+            named = [(name, part) for name, part in each.named_parameters() if name]
+            names = ",".join(name for name, _ in named)
+            parameters = ", ".join(part[: len(outline(part).partition("=")[0])] for _, part in named)
+            arguments = "".join(f", {name}{'...' * ('...' in part)}" for name, part in named)
+            # The tab sorts it before the check of the launch bounds.
+            yield (
+                each.body,
+                each.body,
+                f'\temu::launch("{each.qualified}", "{names}", +[]({parameters}) EMU_BODY {{',
+            )
+            yield each.end - 1, each.end - 1, f"}}{arguments});"
 
 
-def declarators(text: str) -> Iterator[tuple[int, str]]:
-    """The comma-separated parts of a declaration, each with its offset."""
-    for match in re.finditer(r"[^,]+", _outline(text)):
-        yield match.start(), text[match.start() : match.end()]
-
-
-def declared(declarator: str) -> tuple[str, int]:
-    """The name that a declarator introduces, and its offset."""
-    match = re.search(r"([A-Za-z_]\w*)[\s\\)]*$", _outline(declarator).partition("=")[0])
-    return (match[1], match.start()) if match else ("", 0)
+def _managed_variables(text: str) -> Iterator[Edit]:
+    for each in declarations(text):
+        if each.parameters is None and re.search(r"\b__managed__\b", each.code):
+            yield (
+                each.end,
+                each.end,
+                "".join(f" EMU_MANAGED({declared(part)[0]})" for _, part in declarators(each.code[:-1])),
+            )

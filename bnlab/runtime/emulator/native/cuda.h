@@ -1,7 +1,5 @@
 // CUDA's keywords, vector types, barriers, warp operations and atomics, for a host compiler.
-#define __CUDACC__ 1
-#define __CUDACC_RTC__ 1
-#define __CUDA_ARCH__ 750
+// The user's code has been through the preprocessor once, so these macros reach it, and its own do not reach here.
 #define __device__
 #define __host__
 #ifdef EMU_COUNTED
@@ -10,6 +8,7 @@
 #define __global__
 #endif
 #define __constant__
+#define __managed__
 #define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__
@@ -198,11 +197,9 @@ EMU_ATOMIC(atomicExch, float, value)
 EMU_LOAD(__ldg) EMU_LOAD(__ldca) EMU_LOAD(__ldcg) EMU_LOAD(__ldcs) EMU_LOAD(__ldcv) EMU_LOAD(__ldlu)
 EMU_STORE(__stwb) EMU_STORE(__stcg) EMU_STORE(__stcs) EMU_STORE(__stwt)
 
-EMU_INLINE void* memcpy(void* to, const void* from, size_t n) { return emu::copy(to, from, n); }
-EMU_INLINE void* memset(void* to, int value, size_t n) { return emu::fill(to, value, n); }
-
-#define printf emu::print
 #define assert(...) ((__VA_ARGS__) ? (void)0 : emu::stop("assert", #__VA_ARGS__, __LINE__, 0))
 #define __trap() emu::stop("trap", "", __LINE__, 0)
+#ifndef EMU_HOSTED
 #define NULL 0
+#endif
 typedef __PTRDIFF_TYPE__ ptrdiff_t;

@@ -1,13 +1,12 @@
-"""NVRTC has no C headers, and the emulator reads none. Both get the same few names instead."""
+"""NVRTC has no C headers, and the emulator reads none unless asked. Both get the same few names instead."""
 
 import re
 
-from bnlab.runtime.emulator.source import includes
-
-_IMPLIED = re.compile(
-    r"c?(math|stdint|stddef|stdio|float|limits|assert|string|stdlib)\.h|c(math|stdint|stddef|stdio|float|limits"
-    r"|assert|string|stdlib)|(cuda|cuda_runtime|cuda_runtime_api|device_launch_parameters|vector_types)\.h"
-    r"|math_constants\.h"
+# For NVRTC these are empty.
+_C_HEADERS = "math stdint stddef stdio float limits assert string stdlib"
+IMPLIED = (
+    *(form.format(name) for name in _C_HEADERS.split() for form in ("{}.h", "c{}")),
+    *("cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"),
 )
 _CONSTANTS = {
     "INFINITY": "__int_as_float(0x7f800000)",
@@ -33,20 +32,16 @@ _INTEGERS = {
 }
 
 
-def split(source: str) -> tuple[str, str]:
-    """A prelude, and `source` without the includes that the prelude stands for."""
-    for match in reversed(includes(source)):
-        if _IMPLIED.fullmatch(match[1]):
-            source = source[: match.start()] + source[match.end() :]
+def prelude(source: str, types: bool = True) -> str:
     lines = [f"#define {name} {value}" for name, value in _CONSTANTS.items()]
-    lines += ["typedef unsigned int uint;"]
-    for name, base in _INTEGERS.items():
+    lines += ["typedef unsigned int uint;"] * types
+    for name, base in _INTEGERS.items() if types else ():
         lines += [f"typedef signed {base} {name};", f"typedef unsigned {base} u{name};"]
 
     def wanted(line: str) -> bool:
         """Only what the source uses and does not define itself."""
         name = line.split()[1] if line.startswith("#") else line.split()[-1][:-1]
         own = rf"#\s*define\s+{name}\b|typedef[^;]*\b{name}\s*;|\b{name}\s*=[^=]"
-        return bool(re.search(rf"\b{name}\b", source)) and not re.search(own, source)
+        return name in source and bool(re.search(rf"\b{name}\b", source)) and not re.search(own, source)
 
-    return "\n".join(filter(wanted, lines)), source
+    return "\n".join(filter(wanted, lines))

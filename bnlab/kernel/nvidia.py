@@ -1,0 +1,119 @@
+"""A user's text under NVIDIA's compilers, which need no GPU: NVRTC, and nvcc for what NVRTC can't take."""
+
+import re
+import shlex
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from bnlab.errors import BackendError, CompileError
+from bnlab.runtime.cache import cached
+from bnlab.runtime.cuda import nvcc, nvrtc
+from bnlab.runtime.emulator import portable, signature
+from bnlab.runtime.emulator.build import native
+from bnlab.runtime.emulator.declarations import declarations, needed
+from bnlab.runtime.emulator.diagnostics import explain
+from bnlab.runtime.emulator.listing import Listing
+from bnlab.runtime.emulator.preprocess import Source, Unit, preprocess, stubs
+from bnlab.runtime.emulator.source import kernels
+
+# The parameters' codes come back inside a mangled name.
+_REPORT = "namespace bnlab { template <class Codes> __global__ void report() {} }\n"
+_CODES = "bnlab::report<bnlab::Signature<decltype(&{})>::type>"
+
+
+def build(
+    given: str | Source | Unit, name: str, arch: str
+) -> tuple[bytes, str, tuple[signature.Parameter, ...]]:
+    """The cubin, the kernel's symbol and its parameters."""
+    source = given.source if isinstance(given, Unit) else Source.of(given)
+    unit, listing = None, Listing()
+    listing.add(source.name, source.folder, source.padded)
+    with suppress(CompileError):  # it is preprocessed as for an sm_75, which it may refuse
+        unit = preprocess(given)
+        listing = unit.listing
+    try:
+        try:
+            cubin, symbol, report = _by_nvrtc(source, listing, name, arch)
+        except CompileError:
+            if unit and not _has_host_code(unit, name):
+                raise
+            cubin, symbol, report = _by_nvcc(source, name, arch)
+    except CompileError as error:
+        raise rejection(error, source, listing) from None
+    codes = [int(digits) for digits in re.findall(r"L[my](\d+)E", report)]
+    names = kernels(unit).get(signature.plain(name), []) if unit else []
+    return cubin, symbol, signature.decode(codes, names)
+
+
+def accepts(unit: Unit, name: str) -> bool:
+    """A host compiler allows more than NVIDIA's, whose CompileError this raises. False if it can't judge."""
+    try:
+        if not (objection := _objection(unit, name)):
+            return True
+        headers = "".join(f"#include <{header}>\n" for header in unit.headers)
+        if headers and _objection(preprocess(headers + "__global__ void k() {}"), "k"):
+            return False  # it lacks a header, or has another version's
+    except BackendError:
+        return False
+    raise CompileError(f"{objection}\nNVIDIA's compiler says so: the text would not run on a GPU.")
+
+
+def nvcc_flags(source: Source) -> list[str]:
+    # nvcc splits an option's value at commas, and hands it to a shell. Last come the empty headers, for a
+    # library that is included but neither used nor installed.
+    flags = [f"-I{source.folder}", *source.flags]
+    quoted = [shlex.quote(flag) for flag in (*flags, "-idirafter", str(stubs()))]
+    return [word for flag in quoted for word in ("-Xcompiler", re.sub(r'[\\,"]', r"\\\g<0>", flag))]
+
+
+def rejection(error: CompileError, source: Source, listing: Listing) -> CompileError:
+    return CompileError(explain(listing.renumbered(str(error), source.folder), listing, emulated=False))
+
+
+def _by_nvrtc(source: Source, listing: Listing, name: str, arch: str) -> tuple[bytes, str, str]:
+    prelude = portable.prelude("\n".join(text for _, text in listing.files))
+    text, report = f"{native('signature.h')}{_REPORT}{prelude}\n{source.numbered}", _CODES.format(name)
+    options = f"-I{source.folder}", *source.flags
+    code = nvrtc.build(text, arch, (name, report), ("cudart", "cccl"), options, portable.IMPLIED)
+    return code.cubin, code.symbols[name], code.symbols[report]
+
+
+def _by_nvcc(source: Source, name: str, arch: str) -> tuple[bytes, str, str]:
+    pointers = f"(void*)&{name}, (void*)&{_CODES.format(name)}"
+    text = f'{native("signature.h")}{_REPORT}{source.numbered}#line 1 "entry"\n'
+    with tempfile.TemporaryDirectory() as aside:
+        folder = Path(aside)
+        text += f"__device__ void* bnlab_entry[] = {{{pointers}}};\n"
+        (folder / "bnlab.cu").write_text(text, encoding="utf-8")
+        nvcc.run([f"-arch={arch}", *nvcc_flags(source), "-cubin", "--keep", "bnlab.cu"], folder)
+        ptx = (folder / "bnlab.ptx").read_text(errors="replace")
+        (symbol, report), *_ = re.findall(r"bnlab_entry\[2\] = \{(\S+), (\S+)\}", ptx)
+        return (folder / "bnlab.cubin").read_bytes(), symbol, report
+
+
+def _has_host_code(unit: Unit, name: str) -> bool:
+    """A function without __device__ that the kernel calls is a mistake, and not host code."""
+    used = needed(unit.text, re.findall(r"\w+", name), host=False)
+    return unit.hosted or any(each.is_host_function and each not in used for each in declarations(unit.text))
+
+
+def _objection(unit: Unit, name: str) -> str:
+    def judge(path: Path) -> None:
+        try:
+            build(unit, name, "sm_75")
+        except CompileError as error:
+            try:
+                build(unit, name, "sm_90")  # some of what the emulator runs needs a newer GPU
+            except CompileError:
+                raise error from None
+        path.touch()
+
+    files = (text for _, text in unit.listing.files)
+    key = *files, *unit.source.flags, name, nvrtc.version(), shutil.which("nvcc") or ""
+    try:
+        cached(key, ".accepted", judge)
+    except CompileError as error:
+        return str(error)
+    return ""

@@ -1,0 +1,109 @@
+"""A compiler's errors at the user's own lines, and what the emulator refuses."""
+
+import re
+
+from bnlab.errors import CompileError
+from bnlab.runtime.emulator.lexical import device_bodies, statements
+from bnlab.runtime.emulator.listing import FILE, Listing, number_at
+
+_ON_A_GPU = 'or run on a GPU, with the back end "cuda"'
+_GUARD = "Put it under `#if __CUDA_ARCH__ >= 800`, which the emulator skips, with plain CUDA in the `#else`"
+# Names that are refused when the compiler does not know them: the feature, and what to do.
+_UNKNOWN = {
+    r"nvcuda|wmma": ("tensor cores", _GUARD),
+    r"thrust": ("Thrust", "Use cudaMalloc and a kernel of your own"),
+    r"cub": ("this part of CUB, or its header is not included", "Use BlockReduce, WarpReduce or shuffles"),
+    r"cuda": ("this part of libcu++", "Use std:: and CUDA's own atomics and barriers"),
+    r"(?i:cu(?:blas|rand|fft|sparse|solver|dnn|tensor)|nccl|nvml|nvtx|nvrtc)\w+|cutlass|cute": (
+        "NVIDIA's libraries",
+        "Write that step as a kernel or as host code",
+    ),
+    r"torch|at|c10": ("PyTorch's C++ library", "Name the kernel, or a function that takes plain pointers"),
+    r"(?:tex|surf)[123]D\w*|cuda\w*(?:Texture|Surface|Array|ChannelFormat|Resource)\w*|texture": (
+        "textures or surfaces",
+        "Read from a plain pointer",
+    ),
+    r"__pipeline_\w+|memcpy_async": ("asynchronous copies", _GUARD),
+    r"__cluster\w+|this_cluster": ("clusters", _GUARD),
+    r"cudaLaunchCooperativeKernel": ("cooperative launches", "Split the kernel at each grid.sync()"),
+    r"cuda\w*(?:Graph|Capture)\w*": ("graphs", "Launch the kernels one by one"),
+    r"CU[a-z]\w+|cu[A-Z]\w+": ("the driver API", "Use the runtime's calls, such as cudaMalloc"),
+    r"__shfl(?:_up|_down|_xor)?|__ballot|__any|__all": (
+        "warps in lockstep",
+        "Use the _sync functions with a mask",
+    ),
+    r"__reduce_\w+_sync": ("warp reductions", "Use __shfl_down_sync"),
+    r"__nv_fp[468]\w+": ("floats of 8 bits or fewer", "Use __half"),
+}
+# A host compiler would accept these in a kernel, with another meaning.
+_ON_THE_DEVICE = {
+    r"\b(?:asm|__asm__|__asm)\b(?![\w\s]*\(\s*\"\"\s*[:)])": ("inline PTX", _GUARD),
+    r"(?<![\w.>])(?:malloc(?=\s*\()|new(?=\s+\w))": ("allocation in a kernel", "Pass scratch memory to it"),
+    r"(?<![\w.>])clock(?:64)?(?=\s*\()": ("the GPU's clock", "Take the timing out"),
+    r"<<<": ("launches from inside a kernel", "Launch from the host"),
+}
+_UNDECLARED = re.compile(
+    r"(\w+)\W* (?:was not declared|has not been declared|does not name|is undefined"
+    r"|is not a (?:namespace|class))"
+    r"|(?:undeclared identifier|unknown type name|no template named) \W(\w+)"
+    r"|(\w+)\W+(?:is not a member of|in namespace) \W(\w+)|arguments to \W(\w+)\W that depend"
+)
+
+
+def refuse_device_code(text: str, listing: Listing) -> None:
+    """Raises for the first thing in a device function that the emulator lacks."""
+    code = statements(text)
+    for body in device_bodies(code):
+        for pattern, lack in _ON_THE_DEVICE.items():
+            for match in re.compile(pattern).finditer(text, body.start, body.stop):
+                if code[match.start()] != " ":
+                    raise CompileError(_refusal(match[0], lack, number_at(text, match.start()), listing))
+
+
+def looks_unsupported(code: str) -> bool:
+    names = "|".join(_UNKNOWN).replace("|at|", "|")  # too common a word
+    return bool(re.search("|".join([rf"\b(?:{names})\b", *list(_ON_THE_DEVICE)[:-1]]), code))
+
+
+def explain(log: str, listing: Listing, emulated: bool = True) -> str:
+    """A compiler's first errors, each at the user's own line, which is quoted."""
+    entries = [entry for entry in log.splitlines() if not entry.startswith(" ")]  # less its own quotes
+    place = re.compile(rf"{re.escape(FILE)}[:(](\d+)")
+    found: dict[str, None] = {}
+    elsewhere = []
+    for i, entry in enumerate(entries):
+        if not (error := re.search(r"\berror(?: #[\w-]+)?: (.*)", entry)):
+            continue
+        message = re.sub(r"emu::math::|emu_var_", "", error[1])
+        # An error inside a header of the emulator or the system comes with the line that led there.
+        around = [] if entry.startswith("entry:") else [entry, *entries[max(i - 1, 0) : i + 8]]
+        if not (at := next(filter(None, map(place.search, around)), None)):
+            elsewhere.append(message)
+            continue
+        name, line, text = listing.place(int(at[1]))
+        unknown = list(filter(None, match.groups())) if (match := _UNDECLARED.search(message)) else []
+        for pattern, lack in _UNKNOWN.items():
+            if emulated and not found and unknown and re.fullmatch(pattern, unknown[-1]):
+                return _refusal("::".join(reversed(unknown)), lack, int(at[1]), listing)
+        if unknown and re.search(rf"\b{unknown[0]}\s*[(<]", text):
+            message += " (misspelt, missing its #include, or a function that this back end does not support)"
+        if re.search("No such file|file not found|cannot open source file", message):
+            message += ". Name its folder with -I, or with include= in Python."
+        found[f"{name}:{line}: error: {message}\n  line {line} | {text}"] = None
+    if elsewhere and not found:
+        found[elsewhere[0]] = None
+        if "cannot open source file" in elsewhere[0]:
+            found["One of CUDA's headers needs it. Install it: pip install 'cuda-toolkit[cccl]'"] = None
+        else:
+            found['Check the name: it needs its namespace and template arguments, as in "ns::k<float>".'] = (
+                None
+            )
+    return "The source does not compile:\n" + ("\n".join(list(found)[:4]) or log)
+
+
+def _refusal(what: str, lack: tuple[str, str], number: int, listing: Listing) -> str:
+    name, line, text = listing.place(number)
+    return (
+        f"{name}:{line}: `{what}`: the emulator does not support {lack[0]}. {lack[1]}, {_ON_A_GPU}.\n"
+        f"  line {line} | {text}"
+    )
