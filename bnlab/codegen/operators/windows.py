@@ -6,7 +6,7 @@ import numpy as np
 
 from bnlab.codegen.expr import Expr, Size, maximum, minimum
 from bnlab.codegen.operators.dims import Shape, is_static, text
-from bnlab.codegen.operators.trace import Trace, Undecided, one_type, operator
+from bnlab.codegen.operators.trace import Trace, Undecided, Unsupported, one_type, operator
 from bnlab.codegen.operators.window import Axis, Window
 from bnlab.codegen.operators.work import Convolve, Operand, Pool, Tensor
 
@@ -72,7 +72,8 @@ def pool(
     count_include_pad: int = 0,
     storage_order: int = 0,
 ) -> Tensor:
-    t.require(not any(t.used[1:]), "its Indices output is read, and kernels give floating-point results only")
+    if any(t.used[1:]):
+        raise Unsupported("its Indices output is read, and kernels give floating-point results only")
     t.require(x.rank > 2, f"an input of {text(x.shape)} has no spatial axis")
     asked = _as_asked(t, x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     window = tuple(_slide(t, axis, auto_pad, bool(ceil_mode)) for axis in asked)
