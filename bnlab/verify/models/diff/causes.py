@@ -176,6 +176,8 @@ def _arrangements(weight: Array) -> Iterator[tuple[str, str, Array]]:
         if shape != weight.shape:
             words = f"the weight is transposed, by {order}, and then reshaped to its old shape"
             yield "transposed_weight", words, weight.transpose(order).reshape(weight.shape)
+            words = f"the weight is transposed: it is read as if stored with its axes in the order {order}"
+            yield "transposed_weight", words, weight.reshape(shape).transpose(np.argsort(order))
 
 
 def _proportional(a: Array, b: Array) -> bool:
