@@ -146,6 +146,19 @@ def test_weights_that_all_moved(net):
     assert errors(net.eval(), X) == [(name, "stale_statistics") for name in "147"]
 
 
+def test_an_average_of_weights_shrinks_every_variance_a_little(net):
+    net = bnlab.recalibrate(net.eval(), X)
+    for layer in net[1], net[4], net[7]:
+        layer.running_var *= 1.3
+    assert errors(net, X) == [(name, "stale_statistics") for name in "147"]
+
+
+@pytest.mark.parametrize("label", range(4))
+def test_the_samples_of_one_class_raise_no_error(net, label):
+    x, labels = data(600)
+    assert errors(net.eval(), x[labels == label]) == []
+
+
 def test_other_preprocessing_is_blamed_on_the_inputs(net):
     assert errors(net.eval(), X * 60 + 120) == [("1", "input_mismatch")]
 
@@ -153,6 +166,7 @@ def test_other_preprocessing_is_blamed_on_the_inputs(net):
 def test_too_few_values_matter_only_in_training():
     net = settle(nn.Sequential(nn.Flatten(), nn.BatchNorm1d(300)), lambda: X)
     assert errors(net, X[:2]) == errors(net.train(), X[:16]) == []
+    assert bnlab.audit(net, X[:2]).gap > 0.5
     assert errors(net, X[:2]) == errors(net, X[:1]) == errors(net, X[:33].split(16)) == [("1", "few_values")]
 
 
@@ -190,6 +204,8 @@ def test_bare_calls_show_with_inputs():
 def test_a_variance_that_float16_can_not_hold():
     layer = settle(nn.BatchNorm2d(3), lambda: X).half()
     assert ("", "float16_overflow") in errors(layer, (X * 1000).half())
+    net = settle(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.BatchNorm2d(3)), lambda: X * 3000).half()
+    assert errors(net, (X * 3000).half()) == [("0", "non_finite")]
 
 
 def test_the_display_and_the_plot(net):

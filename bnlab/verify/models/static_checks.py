@@ -159,6 +159,10 @@ def _impossible(layer: Layer, values: Mapping[str, Array], eps: float) -> Iterat
                 message += (
                     f" That is how an overflow in float16 looks, whose largest value is {FLOAT16_MAX:g}."
                 )
+            elif role in ("mean", "var"):
+                message += (
+                    " One bad batch does that for good, such as one that overflows under float16 autocast."
+                )
             remedy = (
                 _REESTIMATE if role in ("mean", "var") else "Go back to a checkpoint with finite weights."
             )

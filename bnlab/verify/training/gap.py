@@ -25,7 +25,10 @@ _OTHER_INPUTS = 0.8  # of the first layer: single photographs reach 0.45, and un
 _ONE_SAMPLE = 0.15  # stands in for the noise that a single sample can't show
 _GROSS = 2.0  # of a frozen layer, which later training may have moved away from its statistics
 _EARLY = 0.7  # of the depth; later layers tell the classes apart, and so misfit on any narrow set of samples
-_CARRIED = {"early": 1.5, "late": 7}  # how many times the first layer's misfit the data alone may cause there
+_NARROW = 0.65  # the samples of one class reach 0.6 in the last layer
+_CARRIED = {"early": 1.5, "late": 5}  # how many times the first layer's misfit the data alone may cause
+_SHRUNK = 0.1  # of the spread, in every layer
+_MANY_SAMPLES = 128
 _UNEVEN = {"error": 0.5, "note": 0.25}
 _DROPOUT = {"error": 0.3, "note": 0.1}
 
@@ -69,6 +72,13 @@ class _Measured:
     def excess(self) -> float:
         return self.fit.size - 2 * self.noise
 
+    def allowed(self, foreign: float) -> float:
+        """The excess that data may cause whose misfit in the first layer is `foreign`."""
+        if self.early:
+            return _HEALTHY + foreign * _CARRIED["early"]
+        widened = np.median(self.fit.spread) > _HEALTHY  # fewer classes would narrow it
+        return (_HEALTHY if widened else _NARROW) + foreign * _CARRIED["late"]
+
 
 def examine(layers: Sequence[ModuleLayer], passes: Passes, explained: set[str | None]) -> list[Finding]:
     """`layers` ran, in this order. The statistics of those in `explained` already have a finding."""
@@ -80,6 +90,8 @@ def examine(layers: Sequence[ModuleLayer], passes: Passes, explained: set[str | 
         layer.values |= {"batch_mean": seen.values.mean, "batch_var": seen.values.var}
         findings += _few_values(layer, seen)
         if "mean" not in layer.values or seen.values.count < FEW_VALUES:
+            continue
+        if seen.distorted:
             continue
         fit = Fit.of(layer, seen.values)
         layer.misfit = fit.size
@@ -95,7 +107,8 @@ def examine(layers: Sequence[ModuleLayer], passes: Passes, explained: set[str | 
             trained = Fit.of(layer, seen.with_dropout)
             findings += _dropout(layer, fit, trained)
             fit = min(fit, trained, key=lambda each: each.size)
-        measured.append(_Measured(layer, seen, fit, _noise(seen), index <= _EARLY * len(layers)))
+        early = index <= max(_EARLY * (len(layers) - 1), 1)
+        measured.append(_Measured(layer, seen, fit, _noise(seen), early))
     return findings + list(_frozen(measured)) + list(_stale(measured, layers[0], passes.made_up))
 
 
@@ -114,17 +127,15 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
     deep = [each for each in trainable if each.seen.inherited.differences]
     first = next((each for each in entries if each.layer is first_layer), None)
     foreign = max((each.fit.size for each in entries), default=_HEALTHY * 2)
-    stale = [
-        each
-        for each in deep
-        if each.excess > _HEALTHY + foreign * _CARRIED["early" if each.early else "late"]
-    ]
+    stale = [each for each in deep if each.excess > each.allowed(foreign)]
     # The weights of all layers have moved: the misfit doesn't fade with depth, as that of other data does.
     early = float(np.median([each.excess for each in deep if each.early] or [0]))
     # A change of resolution looks alike, and grows with depth: 0.25 for ResNet-18 on 32 x 32.
     least = min(0.15 + 0.01 * len(measured), 0.35)
     if not made_up and early > max(least, foreign * 0.4) and _is_smooth(entries):
         stale = [each for each in trainable if each.excess > least]
+    if not (stale or made_up) and deep and all(map(_has_shrunk, trainable)):
+        stale = trainable
     for each in stale:
         yield each.layer.finding(
             "error",
@@ -137,7 +148,10 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
     if first is None or any(each is first for each in stale):
         return
     rest_fits = bool(deep) and all(each.fit.size - each.noise < _CLOSE for each in deep)
-    if first.excess > (2 * _HEALTHY if rest_fits else np.inf if made_up else _OTHER_INPUTS):
+    # Normalisation undoes a change of scale or offset, and not a change of content.
+    rest = np.median([each.fit.size for each in deep if each.early] or [0])
+    rescaled = not made_up and first.excess > max(_OTHER_INPUTS, 6 * rest)
+    if rescaled or (rest_fits and first.excess > 2 * _HEALTHY):
         yield first.layer.finding(
             "error",
             "input_mismatch",
@@ -162,6 +176,12 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
             "does not show that the statistics are stale.",
             "Audit it on a few batches of training data. If this remains, run bnlab.recalibrate.",
         )
+
+
+def _has_shrunk(each: _Measured) -> bool:
+    """An average of weights is shorter than they are: the variance falls, and the mean still fits."""
+    fit, enough = each.fit, each.seen.samples.count >= _MANY_SAMPLES
+    return bool(enough and np.median(fit.spread) < -_SHRUNK and np.median(abs(fit.shift)) < 1.5 * _SHRUNK)
 
 
 def _is_smooth(entries: Sequence[_Measured]) -> bool:

@@ -41,7 +41,9 @@ class Gap:
 
     @property
     def value(self) -> float | None:
-        return (self.differences / self.sizes) ** 0.5 if self.sizes else None
+        return (
+            (self.differences / self.sizes) ** 0.5 if self.sizes > 0 and self.differences >= 0 else None
+        )  # not NaN
 
 
 @dataclass
@@ -59,11 +61,14 @@ class Seen:
     gap: Gap = field(default_factory=Gap)
     inherited: Gap = field(default_factory=Gap)  # of its input
     non_finite: bool = False  # its input, in eval mode
+    distorted: bool = False  # an earlier layer's type could not hold the batch's variance
 
 
 class Passes:
     def __init__(self, module: torch.nn.Module, frozen: set[str]) -> None:
         """The layers named in `frozen` use their stored statistics in training too."""
+        self.fewest = 2 if module.training else FEW_VALUES  # a small batch in eval mode is none of training's
+        self._overflowed = self._skipped = False  # so far in this run
         self.copy, self.frozen = cpu_copy(module).eval(), frozen
         self.norms = find(self.copy)
         self.modes = [(part, part.training) for part in self.copy.modules()]
@@ -82,7 +87,7 @@ class Passes:
         self._evaluated = {}
         evaluated = leaves(self._run(batch, self._in_eval), Tensor)
         for keys, y in leaves(self._run(batch, self._in_training), Tensor).items():
-            if y.is_floating_point() and keys in evaluated:
+            if y.is_floating_point() and keys in evaluated and not (self._skipped or self._overflowed):
                 self.outputs.add(y, evaluated[keys])
         if self.is_random:
             self._run_with_dropout(batch)
@@ -101,6 +106,7 @@ class Passes:
 
     def _run(self, batch: Batch, visit: Callable[[Seen, Norm, Tensor], None]) -> Any:
         stored: list[list[tuple[Tensor, Tensor]]] = []
+        self._overflowed = self._skipped = False
 
         def before(norm: Norm, x: Tensor) -> None:
             stored.append([(t, t.clone()) for role, t in norm.tensors.items() if role in ("mean", "var")])
@@ -123,6 +129,7 @@ class Passes:
         self._evaluated.setdefault(norm.name, []).append(_sample(norm, x))
 
     def _in_training(self, seen: Seen, norm: Norm, x: Tensor) -> None:
+        seen.distorted |= self._overflowed
         means, variances, moments = self._normalise_by_batch(norm, x)
         seen.shape = max(seen.shape, tuple(x.shape))
         seen.counts[moments.count] += 1
@@ -131,7 +138,8 @@ class Passes:
         seen.batches += Moments.of(np.hstack([moments.mean, np.sqrt(moments.var)])[None])
         if earlier := self._evaluated.get(norm.name):
             for gap, *pair in zip((seen.inherited, seen.gap), _sample(norm, x), earlier.pop(0), strict=True):
-                gap.add(*pair)
+                if gap is seen.inherited or not (self._skipped or self._overflowed):
+                    gap.add(*pair)
 
     def _with_dropout(self, seen: Seen, norm: Norm, x: Tensor) -> None:
         seen.in_training = norm
@@ -146,9 +154,12 @@ class Passes:
         between = Moments.of(means)
         moments = Moments(len(x) * inner, between.mean, (between.squares + variances.sum(0)) * inner)
         held = norm.tensors
-        if "mean" in held and norm.name not in self.frozen and moments.count >= FEW_VALUES:
+        trains = "mean" in held and norm.name not in self.frozen
+        self._skipped |= trains and moments.count < self.fewest
+        if trains and moments.count >= self.fewest:
             for role, values in (("mean", moments.mean), ("var", moments.squares / moments.count)):
                 limit = torch.finfo(held[role].dtype).max
+                self._overflowed |= bool((values > limit).any())
                 held[role].data.copy_(torch.from_numpy(values).clamp(max=limit).view(held[role].shape))
         return means, variances, moments
 

@@ -134,7 +134,7 @@ def _never_estimated(layers: Sequence[ModuleLayer]) -> Iterator[Finding]:
             why = (
                 "A momentum of 0 never updates them."
                 if layer.momentum == 0
-                else "A copy or average of parameters omits the buffers, and training in eval mode "
+                else "A checkpoint or average of the parameters alone omits them, and training in eval mode "
                 "never updates them."
             )
             yield layer.finding("error", "never_estimated", f"{message} {why}", RECALIBRATE)
