@@ -220,20 +220,23 @@ def _as_input(value: Any, declared: Input) -> Any:
 
 
 def _around(native: Callable[..., Any] | None, data: Sequence[int], traced: Traced) -> Callable[..., Any]:
-    """A call for a model whose shape-like inputs or outputs bypass the kernels, or that gives booleans."""
+    """A call for a model whose shape-like inputs or outputs bypass the kernels, or that gives no floats."""
 
     def call(*inputs: Any) -> Any:
         results = native(*(inputs[i] for i in data)) if native else ()
         computed = iter(results if isinstance(results, tuple) else (results,))
         kind = arrays.kind_of(inputs[data[0]] if data else None)
-        outputs = tuple(
-            next(computed)
-            if y.dtype in FLOATS
-            else arrays.as_array(next(computed) != 0, "A boolean output")
-            if y.value is None
-            else kind.from_numpy(np.array(y.value))
-            for y in traced.outputs
-        )
+
+        def output(y: Tensor) -> Any:
+            if y.dtype in FLOATS:
+                return next(computed)
+            if y.value is not None:
+                return kind.from_numpy(np.array(y.value))
+            if y.dtype == bool:
+                return arrays.as_array(next(computed) != 0, "A boolean output")
+            return kind.from_numpy(arrays.to_numpy(next(computed)).astype(y.dtype))
+
+        outputs = tuple(map(output, traced.outputs))
         return outputs if len(outputs) > 1 else outputs[0]
 
     return call

@@ -15,7 +15,7 @@ from bnlab.bounding.zonotope import Zonotope, ZonotopeOrArray, lift
 from bnlab.codegen.apply import apply, is_defined, stored_tensors
 from bnlab.codegen.operators.interpret import numbers
 from bnlab.codegen.operators.trace import Trace, Undecided
-from bnlab.codegen.operators.work import Map, Node, Normalize, Resample, Tensor, Work
+from bnlab.codegen.operators.work import Locate, Map, Node, Normalize, Resample, Tensor, Work
 from bnlab.dtypes import FLOAT32, FLOAT64
 from bnlab.errors import InputError, ModelError
 from bnlab.graph.load import Source, inline_functions, load, opset_of
@@ -237,6 +237,8 @@ def _check_before(work: Work) -> None:
         raise ValueError(f"its result would have more than {MAX_ELEMENTS:,} elements")
     if work.moves:
         return
+    if isinstance(work, Locate):
+        raise ValueError("its Indices output depends on the input")
     if isinstance(work, Map) and work.formula == "{0}":
         if dtype not in (FLOAT32, FLOAT64):
             raise ValueError(f"a cast to {ir.DataType.from_numpy(dtype).name} is not affine")

@@ -13,7 +13,7 @@ from bnlab.codegen.lowering.masks import as_numbers
 from bnlab.codegen.lowering.schedule import Schedule, schedule
 from bnlab.codegen.operators import OPERATORS
 from bnlab.codegen.operators.trace import Trace, Undecided
-from bnlab.codegen.operators.work import Node, Tensor, Work
+from bnlab.codegen.operators.work import Locate, Node, Tensor, Work
 from bnlab.codegen.program import Target
 from bnlab.codegen.signature import Signature, signature_of
 from bnlab.dtypes import FLOATS
@@ -38,7 +38,7 @@ class Traced:
 
     @property
     def results(self) -> list[Tensor]:
-        """The outputs that kernels write. They write booleans as the numbers 0 and 1."""
+        """The outputs that kernels write. Booleans are the numbers 0 and 1, and indices are doubles."""
         return [tensor for tensor in self.outputs if tensor.dtype in FLOATS or tensor.value is None]
 
     def schedule(self, target: Target, *, fuse: bool, library: bool, plain: bool = False) -> Schedule:
@@ -139,7 +139,8 @@ class Graph:
 
 def require_kernels(work: Sequence[Work]) -> None:
     for item in work:
-        for tensor in (*(operand.tensor for operand in item.operands), item.out):
+        made = () if isinstance(item, Locate) else (item.out,)
+        for tensor in (*(operand.tensor for operand in item.operands), *made):
             if tensor.dtype not in FLOATS and tensor.dtype != bool:
                 raise ValueError(
                     f"it would need a kernel for {tensor.dtype}, and kernels work on float32, float64, "

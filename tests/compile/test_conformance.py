@@ -34,7 +34,11 @@ def exclusion(case):
     if graph.node[0].op_type == "Dropout" and len(inputs) == 3 and inputs[2] and inputs[1]:
         return "random output"
     given, made = types[: len(graph.input)], types[len(graph.input) :]
-    if graph.node[0].op_type != "Shape" and set(given) & set(FLOATS) and any(t.kind in "iu" for t in made):
+    if (
+        graph.node[0].op_type not in ("Shape", "MaxPool")
+        and set(given) & set(FLOATS)
+        and any(t.kind in "iu" for t in made)
+    ):
         return "integers computed from floating-point data"
     if case.name.endswith("3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"):
         return "it counts ceil_mode's overhang in the divisor, unlike onnxruntime and PyTorch"

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import bnlab
-from bnlab.dtypes import FLOAT32, FLOATS
+from bnlab.dtypes import FLOAT16, FLOAT32, FLOATS
 from bnlab.errors import InputError, ModelError
 from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
 from tests.compile.graphs import assert_close
 from tests.compile.test_cnns import assert_within, in_float64
 from tests.compile.test_standalone import nvcc, run
-from tests.compile.windows import Net, blocks, geometries, in_torch, odd_operands
+from tests.compile.windows import F, Net, blocks, geometries, in_torch, odd_operands, torch
 
 SLOW = pytest.mark.slow
 
@@ -123,6 +123,24 @@ def test_nan_and_infinity_stay_inside_their_own_windows(backend, plain, special)
         assert 0.8 < finite.mean() < 1
         np.testing.assert_array_equal(ours[~finite], theirs[~finite])
         assert_close(ours[finite], [theirs[finite]])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, pytest.param(FLOAT16, marks=SLOW)], ids=str)
+def test_the_indices_of_max_pool(backend, dtype):
+    g = Net(dtype=dtype)
+    x = g.rng.integers(-2, 2, (2, 5, 7, 9)).astype(dtype)  # with many ties
+    x[0, 1], x[1, 2, 3, 3] = -np.inf, np.nan
+    window = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 1, 1, 1], "dilations": [1, 2]}
+    for source in g("Relu", g.input(["batch", 5, "height", 9])), x:  # computed, and known ahead
+        for order in 0, 1:
+            g.keep(*g("MaxPool", source, outputs=2, storage_order=order, **window))
+    outputs = bnlab.compile(g.proto, backend=backend, poison=True)(x)
+    for first, given in (0, np.maximum(x, 0)), (4, x):
+        y, place = F.max_pool2d(torch.tensor(given).double(), (3, 2), (2, 1), 1, (1, 2), return_indices=True)
+        planes, place = np.arange(10).reshape(2, 5, 1, 1) * 63, place.numpy()
+        expected = y.numpy().astype(dtype), planes + place, planes + place % 9 * 7 + place // 9
+        for ours, theirs in zip((first, first + 1, first + 3), expected, strict=True):
+            np.testing.assert_array_equal(outputs[ours], theirs, strict=True)
 
 
 def test_bn_after_a_convolution_stays_centred(backend):

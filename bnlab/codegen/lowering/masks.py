@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnlab.codegen.operators.work import Map, Operand, Tensor, Work, known
-from bnlab.dtypes import FLOAT32, FLOATS, DType
+from bnlab.codegen.operators.work import Locate, Map, Operand, Tensor, Work, known
+from bnlab.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 
 
 def as_numbers(work: Sequence[Work], outputs: Sequence[Tensor]) -> tuple[list[Work], list[Tensor]]:
-    """The same work and outputs, with a tensor of floats in the place of each boolean one."""
+    """The same work and outputs, with a tensor of floats in the place of each of booleans or indices."""
     numbers: dict[Tensor, Tensor] = {}
     result: list[Work] = []
 
@@ -36,5 +36,8 @@ def as_numbers(work: Sequence[Work], outputs: Sequence[Tensor]) -> tuple[list[Wo
                     item = replace(item, formula="indicator<V>({0} != 0)", plain="{0} != 0")
             operands = tuple(replace(each, tensor=read(item, each.tensor, dtype)) for each in item.operands)
             item = replace(item, operands=operands, out=computed(item.out))
+        if isinstance(item, Locate):  # a double holds any index exactly
+            numbers[item.out] = Tensor(item.out.shape, FLOAT64)
+            item = replace(item, out=computed(item.out))
         result.append(item)
     return result, [computed(tensor) for tensor in outputs]

@@ -22,6 +22,7 @@ from bnlab.codegen.lowering.fusion import Group, fits_batch_norm, group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.lowering.memory import Memory, roles_of
 from bnlab.codegen.operators.work import (
+    Locate,
     Map,
     Node,
     Normalize,
@@ -100,6 +101,8 @@ def _strategies(each: Group, context: Context) -> tuple[Strategy, ...]:
             return normalization.strategies(each, context)
         case Resample():
             return resampling.strategies(each, context)
+        case Locate():
+            return plain_strategies(each, context)
         case Splice():
             return copies.strategies(each, context)
         case Product():

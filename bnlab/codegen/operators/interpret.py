@@ -9,9 +9,10 @@ from numpy.lib.stride_tricks import as_strided
 from bnlab import reference
 from bnlab.codegen.expr import Size, evaluate
 from bnlab.codegen.operators.dims import dense_strides
-from bnlab.codegen.operators.window import convolve, max_pool, pool_counts, sum_pool
+from bnlab.codegen.operators.window import convolve, max_indices, max_pool, pool_counts, sum_pool
 from bnlab.codegen.operators.work import (
     Convolve,
+    Locate,
     Map,
     Normalize,
     Operand,
@@ -102,6 +103,9 @@ def compute(work: Work, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) 
         return {work.out: np.broadcast_to(a @ b, numbers(work.out.shape, sizes))}
     if isinstance(work, Slide):
         return {work.out: _slide(work, sizes, *arrays)}
+    if isinstance(work, Locate):
+        window = tuple(axis.at(sizes) for axis in work.window)
+        return {work.out: max_indices(arrays[0], window, work.by_columns)}
     if isinstance(work, Resample):
         y, fill = arrays[0], arrays[1] if len(arrays) > 1 else None
         for axis, count in enumerate(numbers(work.out.shape, sizes)):

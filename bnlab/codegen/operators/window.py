@@ -107,6 +107,17 @@ def max_pool(x: np.ndarray, window: Window) -> np.ndarray:
     return functools.reduce(np.maximum, _taps(x, window, lowest))
 
 
+def max_indices(x: np.ndarray, window: Window, by_columns: bool) -> np.ndarray:
+    numbers = np.arange(x.size).reshape(x.shape)
+    if by_columns:
+        numbers = numbers.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *range(x.ndim - 1, 1, -1))
+    largest = max_pool(x, window)
+    found = np.full(largest.shape, -1)
+    for seen, number in zip(_taps(x, window, 0), _taps(numbers, window, -1), strict=True):
+        found = np.where((found < 0) & ((seen == largest) | np.isnan(seen)), number, found)
+    return found
+
+
 def sum_pool(x: np.ndarray, window: Window) -> np.ndarray:
     return functools.reduce(np.add, _taps(x, window, 0))
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from bnlab.codegen.expr import Expr, Size, maximum, minimum
 from bnlab.codegen.operators.dims import Shape, is_static, text
-from bnlab.codegen.operators.trace import Trace, Undecided, Unsupported, one_type, operator
+from bnlab.codegen.operators.trace import Trace, Undecided, one_type, operator
 from bnlab.codegen.operators.window import Axis, Window
-from bnlab.codegen.operators.work import Convolve, Operand, Pool, Tensor
+from bnlab.codegen.operators.work import Convolve, Locate, Operand, Pool, Tensor
 
 Ints = Sequence[int] | None
 
@@ -71,15 +71,19 @@ def pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     storage_order: int = 0,
-) -> Tensor:
-    if any(t.used[1:]):
-        raise Unsupported("its Indices output is read, and kernels give floating-point results only")
+) -> tuple[Tensor, Tensor | None]:
     t.require(x.rank > 2, f"an input of {text(x.shape)} has no spatial axis")
     asked = _as_asked(t, x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     window = tuple(_slide(t, axis, auto_pad, bool(ceil_mode)) for axis in asked)
     out = Tensor((*x.shape[:2], *(axis.count for axis in window)), x.dtype)
     largest = t.node.op_type == "MaxPool"
-    return t.add(Pool(t.node, (Operand.over(x, x.shape),), out, window, largest, bool(count_include_pad)))
+    operands = (Operand.over(x, x.shape),)
+    y = t.add(Pool(t.node, operands, out, window, largest, bool(count_include_pad)))
+    if not (largest and any(t.used[1:])):
+        return y, None
+    t.require(storage_order in (0, 1), f"storage_order is {storage_order}, but must be 0 or 1")
+    indices = Tensor(out.shape, np.dtype(np.int64))
+    return y, t.add(Locate(t.node, operands, indices, window, bool(storage_order)))
 
 
 def _per_axis(t: Trace, name: str, given: Ints, length: int, least: int) -> list[int]:

@@ -170,6 +170,17 @@ class Pool(Slide):
 
 
 @dataclass(frozen=True, eq=False)
+class Locate(Work):
+    """Where in the operand each window's first largest value is, as an int64; -1 if it sees only padding.
+
+    The planes are numbered in order, and each plane's elements by rows or `by_columns`.
+    """
+
+    window: Window
+    by_columns: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Normalize(Work):
     """BN with stored statistics. The operands are x, scale, bias, mean and var."""
 

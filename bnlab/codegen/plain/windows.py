@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bnlab.codegen.expr import Size
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import Context
-from bnlab.codegen.operators.work import Convolve, Pool, Slide
+from bnlab.codegen.operators.work import Convolve, Locate, Pool, Slide
 from bnlab.codegen.plain.axes import Axis, loops, tensor_axes
 from bnlab.codegen.plain.formulas import Formulas
 from bnlab.codegen.plain.kernels import launches
@@ -24,7 +24,7 @@ class _Spatial:
     numbers: dict[str, Size]
 
     @classmethod
-    def of(cls, work: Slide) -> "_Spatial":
+    def of(cls, work: Slide | Locate) -> "_Spatial":
         x = tensor_axes(work.operands[0].tensor.shape)[2:]
         taps = [Axis(f"k{axis.index}", along.taps) for axis, along in zip(x, work.window, strict=True)]
         y = [Axis(f"o{axis.index}", size) for axis, size in zip(x, work.out.shape[2:], strict=True)]
@@ -62,12 +62,16 @@ def _convolve(work: Convolve, group: Group, context: Context) -> Iterator[Launch
 
 
 @launches.register
-def _pool(work: Pool, group: Group, context: Context) -> Iterator[Launch]:
+def _pool(work: Pool | Locate, group: Group, context: Context) -> Iterator[Launch]:
     x, spatial = work.operands[0].tensor, _Spatial.of(work)
     planes = tensor_axes(x.shape)[:2]
+    if isinstance(work, Locate):
+        template = label = "max_indices"
+    else:
+        template, label = "pool", "max_pool" if work.largest else "average_pool"
     yield launch(
-        context, "pool", [*planes, *spatial.y], {"x": x}, {"y": work.out}, spatial.numbers,
+        context, template, [*planes, *spatial.y], {"x": x}, {"y": work.out}, spatial.numbers,
         axes=[*planes, *spatial.x, *spatial.y, *spatial.taps],
-        label="max_pool" if work.largest else "average_pool",
+        label=label,
         x=[*planes, *spatial.x], y=[*planes, *spatial.y], spatial=spatial, work=work,
     )  # fmt: skip
