@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from bnlab.codegen.operators.dims import Shape, dense_strides, product
 from bnlab.codegen.operators.work import (
+    Convolve,
     Map,
     Node,
     Normalize,
@@ -37,6 +38,12 @@ def _moved(axes: Shape) -> Shape:
     return axes[0], *axes[2:], axes[1]
 
 
+def _may_read_planar(work: Slide) -> bool:
+    channels = work.operands[0].tensor.shape[1]
+    few = isinstance(channels, int) and channels <= _FEW_CHANNELS
+    return few and isinstance(work, Convolve) and work.groups == 1
+
+
 def _is_flat(shape: Shape) -> bool:
     """Whether both layouts put the elements in the same order."""
     return shape[1] == 1 or product(shape[2:]) == 1
@@ -53,8 +60,7 @@ class _Layouts:
         order = [0, *range(2, x.rank), 1]
         match item:
             case Slide():
-                few = isinstance(x.shape[1], int) and x.shape[1] <= _FEW_CHANNELS
-                last = item.is_channelwise or not few or (self._follows(x) and x.shape[1] != 1)
+                last = not _may_read_planar(item) or (self._follows(x) and x.shape[1] != 1)
                 operands = _whole(self.last(x) if last else self.planar(x)), *self._planar(item.operands[1:])
                 item = replace(item, operands=operands, out=self._result(item), reads_last=last)
             case Map() if any(self._follows(x.tensor) and x.fills(item.out.shape) for x in item.operands):
