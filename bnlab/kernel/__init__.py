@@ -16,6 +16,7 @@ from bnlab.kernel import child
 from bnlab.kernel.accesses import Accesses
 from bnlab.kernel.arguments import Binding
 from bnlab.kernel.job import Job, Outcome, State
+from bnlab.kernel.profile import Occupancy, occupancy
 from bnlab.runtime import backends
 from bnlab.runtime.emulator.limits import check_launch
 from bnlab.runtime.emulator.listing import Listing
@@ -108,12 +109,23 @@ class Kernel(Displayable):
         return Launch(self.name, backend, job.grid, job.block, outcome.nvrtc)
 
     def record(
-        self, grid: Any, block: Any, *args: Any, shared: int = 0, timeout: float = TIMEOUT
+        self,
+        grid: Any,
+        block: Any,
+        *args: Any,
+        shared: int = 0,
+        timeout: float = TIMEOUT,
+        card: str | None = None,
     ) -> Accesses:
-        """Launch on the emulator, and return every access to global and shared memory."""
+        """Launch on the emulator, and return its profile. With a `card`, that has the occupancy too."""
+        held = None if card is None else self.occupancy(block, card, shared=shared)
         job, outcome = self._run("emulator", grid, block, args, shared, timeout, record=True)
-        assert outcome.findings.records is not None
-        return Accesses(self.name, job.grid, job.block, outcome.findings.records, outcome.findings.buffers)
+        return Accesses(self.name, job.grid, job.block, outcome.findings, self.listing, held)
+
+    def occupancy(self, block: Any, card: str, *, shared: int = 0) -> Occupancy:
+        """Registers, and the blocks that a multiprocessor holds, on a card such as "A100". Needs no GPU."""
+        _, block = check_launch(self.name, 1, block, shared)
+        return occupancy(self._text, self.name, card, block, int(shared))
 
     def time(self, grid: Any, block: Any, *args: Any, shared: int = 0, timeout: float = TIMEOUT) -> float:
         """Launch on the GPU, then return the seconds that one more launch takes there, copies left out."""

@@ -78,7 +78,10 @@ def test_displays():
         accesses.plot("z")
 
 
-def test_a_launch_with_no_accesses_or_too_many():
+def test_a_launch_with_no_accesses_or_more_than_are_kept():
     assert record(rounds=0).bytes_read == 0
-    with pytest.raises(bnlab.BnlabError, match="too many to record"):
-        gather.record(1024, 1024, np.ones(1, "f"), np.zeros(2**20, "f"), 0, 0, 1)
+    assert record().complete
+    large = gather.record(1024, 1024, np.ones(1, "f"), np.zeros(2**20, "f"), 0, 0, 1)
+    assert (large.complete, len(large.records)) == (False, 2_000_000)
+    assert large.total("distinct", "y") == large.bytes_read == 2**22
+    assert large.total("requests") == 2**16

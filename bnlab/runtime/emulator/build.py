@@ -32,7 +32,7 @@ _COMMON = ("-fvisibility=hidden", "-fno-strict-aliasing")
 _CUDA = (*_COMMON, "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics", f"-I{SHIPPED}")
 _NAMESPACES = {"thrust": "thrust", "cub": "cub", "mma.h": "nvcuda", "cute": "cute", "ATen": "at"}
 PRELUDE = ("abi.h", "signature.h", "cuda.h", "math.h", "intrinsics.h")
-CHECKER = ("scheduler", "order", "races", "locals", "memory", "hooks", "watchdog")
+CHECKER = ("scheduler", "order", "races", "locals", "memory", "lockstep", "requests", "hooks", "watchdog")
 _WATCHED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4")  # with DWARF 5, addr2line 2.40 names the wrong file
 _UNDEFINED = "alignment,shift-exponent,float-cast-overflow,integer-divide-by-zero,return"
 _CLANG_ACCESSES = (
@@ -58,6 +58,11 @@ _CLANG_VOLATILE = (
     *("-mllvm", "-tsan-instrument-func-entry-exit=0", "-mllvm", "-tsan-instrument-memintrinsics=0"),
 )
 _GCC_TSAN = ("--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1")
+# Jump threading would give lanes that took different branches their own copies of the code after them.
+_GCC_BRANCHES = (
+    *("-fsanitize-coverage=trace-pc,trace-cmp", "-fno-thread-jumps"),
+    "--param=max-jump-thread-duplication-stmts=0",
+)
 # GCC's AddressSanitizer leaves accesses out, so it only lays out the variables, and ThreadSanitizer's pass,
 # forced on beside it, reports the accesses. That one sees a call's struct only if a constructor copies it.
 _GCC_ACCESSES = (
@@ -151,10 +156,12 @@ def _flags(flavour: Flavour, source: str, entries: int) -> tuple[str, ...]:
     flags: tuple[str, ...]
     clang_accesses = *_CLANG_ACCESSES, *(_CLANG_VOLATILE if "volatile" in source else ())
     if flavour == "counted":
-        flags = "-O1", "-DEMU_COUNTED", *_WATCHED
+        # native/lockstep.cpp follows the basic blocks, and the frames of calls that are not inlined.
+        flags = "-O1", "-DEMU_COUNTED", *_WATCHED, "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls"
         if clang:
+            flags += ("-fsanitize-coverage=bb,no-prune,trace-pc,trace-cmp",)
             return *flags, *clang_accesses, "-fno-sanitize-address-use-after-scope"
-        return *flags, "-fsanitize=thread", *_GCC_TSAN, "-fno-tree-sra"
+        return *flags, "-fsanitize=thread", *_GCC_TSAN, "-fno-tree-sra", *_GCC_BRANCHES
     flags = "-O0", *_WATCHED, f"-fsanitize={_UNDEFINED}", "-finstrument-functions"
     flags += ("-fsanitize-address-use-after-scope",)
     if FILLS_LOCALS:

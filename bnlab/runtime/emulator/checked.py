@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.errors import KernelError
-from bnlab.runtime.emulator import faults
+from bnlab.runtime.emulator import faults, recording, variables
 from bnlab.runtime.emulator.build import FILLS_LOCALS, Flavour, as_cpp, assemble, entry_points, unset_locals
 from bnlab.runtime.emulator.instrument import has_bit_fields
 from bnlab.runtime.emulator.limits import Dim3
@@ -18,11 +18,6 @@ from bnlab.runtime.emulator.module import Module
 from bnlab.runtime.emulator.trial import Purpose, Trial
 
 MAX_BLOCKS, MAX_THREADS = 2**26, 2**32  # in a launch: more would run for many minutes
-# emu::Record of native/memory.cpp; `line` is filled in here.
-RECORD = np.dtype(
-    [("block", "i8"), ("offset", "i8")]
-    + [(name, "i4") for name in ("thread", "buffer", "bytes", "kind", "site", "line")]
-)
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,8 @@ class Findings:
     """What a launch left besides its results."""
 
     warning: str = ""
-    records: np.ndarray | None = None
+    records: np.ndarray | None = None  # see recording.py
+    tallies: np.ndarray | None = None
     buffers: list[Buffer] = field(default_factory=list)
 
 
@@ -98,8 +94,11 @@ class CheckedModule(Module):
             trial.run(self, Purpose.REVERSE)
             library.emu_undo()
         if counted:
+            variables.mirror(self, counted)
             trial.run(counted, Purpose.RECORD)
-            findings.records, findings.buffers = self._records(), self._buffers()
+            findings.records = recording.records(self._list("emu_records", recording.RECORD), counted.path)
+            findings.tallies = recording.tallies(self._list("emu_tallies", recording.TALLY), counted.path)
+            findings.buffers = self._buffers()
         watched = wrote_variables or doubtful
         if watched or (FILLS_LOCALS and not findings.warning):
             if fault := trial.attempt(self, Purpose.CHECK if watched else Purpose.RUN, zeros=True):
@@ -116,13 +115,10 @@ class CheckedModule(Module):
         text = assemble(self.unit, as_cpp(self.unit, self.code, "fast")) + entry_points([trial.name])
         return faults.unset_local(trial.name, what, unset_locals(text), self.unit.listing)
 
-    def _records(self) -> np.ndarray:
+    def _list(self, function: str, dtype: np.dtype) -> bytes:
         first = ctypes.c_void_p()
-        count = self.library.emu_records(ctypes.byref(first))
-        records = np.frombuffer(ctypes.string_at(first, count * RECORD.itemsize), RECORD).copy()
-        sites, which = np.unique(records["site"], return_inverse=True)
-        records["line"] = np.array(faults.lines_at(self._counted.path, sites.tolist()), np.int32)[which]
-        return records
+        count = self.library[function](ctypes.byref(first))
+        return ctypes.string_at(first, count * dtype.itemsize)
 
     def _buffers(self) -> list[Buffer]:
         facts, buffers = faults.Fault(), list[Buffer]()

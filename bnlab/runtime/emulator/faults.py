@@ -65,7 +65,6 @@ _SIMPLE = {
         f"Illegal launch of {{kernel}}: it uses {{count}} bytes of shared memory, "
         f"and a block has {MAX_SHARED}."
     ),
-    "record": "{kernel} makes more than {count:,} accesses, too many to record. Record a smaller launch.",
     "memory": "The emulator ran out of memory in {kernel}. Launch it on smaller arrays.",
     "absent lane": (
         "Undefined value in {kernel}: {who} shuffles from lane {count}, "
@@ -89,12 +88,14 @@ class Fault(ctypes.Structure):
     )
 
 
-def lines_at(library: Path, sites: list[int]) -> list[int]:
+def lines_at(library: Path, sites: list[int], callers: bool = True) -> list[int]:
     """The user's line that each instruction came from, as a Listing numbers it; 0 if it is not known."""
     if not sites or not (tool := shutil.which("addr2line")):
         return [0] * len(sites)
     command = [tool, "--addresses", "--inlines", "-e", str(library), *map(hex, sites)]
     chains = re.split(r"(?m)^0x\w+$", subprocess.run(command, capture_output=True, text=True).stdout)[1:]
+    if not callers:  # an instruction of an inlined header then has no line
+        chains = [chain.strip().partition("\n")[0] for chain in chains]
     found = [re.search(rf"{re.escape(FILE)}:(\d+)", chain) for chain in chains]
     return [int(match[1]) if match else 0 for match in found] or [0] * len(sites)
 

@@ -1,7 +1,12 @@
 """Carries the values of __device__ variables from launch to launch, and so from process to process."""
 
 import ctypes
+import re
+import shutil
+import subprocess
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +15,11 @@ from bnlab.runtime.emulator.trial import memory_at
 
 _REACH = 2**28  # a 64-bit word this near to the library is taken for a pointer into it
 _SAVED = np.dtype([("address", np.intp), ("bytes", np.intp), ("before", "V16")])  # emu::Saved of races.cpp
+
+_SYMBOL = re.compile(
+    r"(?m)^(\S+?) *\|(\w+)\|.*\|(\w+)\|.*\|(\S+)$"
+)  # name, offset, size and section, from nm
+_NOT_THE_USERS = re.compile(r"3emu|^emu_|^__|\.|^_ZN?St")
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,41 @@ def take(module: Module, earlier: Variables | None) -> Variables | None:
     variables = _read(module, offsets[np.r_[True, np.diff(offsets) > 0]])
     module.library.emu_undo()
     return variables
+
+
+def mirror(source: Module, target: Module) -> None:
+    """Copies the values of the variables to `target`, which is another build of the same text."""
+    theirs, ours = _symbols(source.path), _symbols(target.path)
+    if not (names := sorted(theirs.keys() & ours.keys(), key=theirs.__getitem__)):
+        return
+    old = np.array([_base(source) + theirs[name][0] for name in names])
+    new = np.array([_base(target) + ours[name][0] for name in names])
+    sizes = np.array([theirs[name][1] for name in names])
+    for name, start, to in zip(names, old.tolist(), new.tolist(), strict=True):
+        if not (theirs[name][2] and ours[name][2]) or _NOT_THE_USERS.search(name):
+            continue
+        size = min(theirs[name][1], ours[name][1])
+        memory = memory_at(to, size)
+        memory[:] = memory_at(start, size)
+        words = memory[: size - size % 8].view(np.intp)  # one may point to a variable or a function
+        near = np.flatnonzero((old[0] <= words) & (words <= old[-1] + sizes[-1]))
+        symbol = np.searchsorted(old, words[near], "right") - 1
+        words[near] += np.where(words[near] <= (old + sizes)[symbol], (new - old)[symbol], 0)
+
+
+@cache
+def _symbols(library: Path) -> dict[str, tuple[int, int, bool]]:
+    """Each one's offset from emu_label, its size, and whether it can be written."""
+    if not (tool := shutil.which("nm")):
+        return {}
+    table = subprocess.run([tool, "--format=sysv", str(library)], capture_output=True, text=True).stdout
+    found = {
+        name: (int(at, 16), int(size, 16), section) for name, at, size, section in _SYMBOL.findall(table)
+    }
+    return {
+        name: (at - found["emu_label"][0], size, section in (".data", ".bss"))
+        for name, (at, size, section) in found.items()
+    }
 
 
 def _base(module: Module) -> int:

@@ -43,6 +43,7 @@ static inline void before_volatile(const void* address, Access how) {
 // AddressSanitizer reports every access. ThreadSanitizer only says, just before, that one is volatile.
 static Qualifier next_access;
 static inline void on_tsan(const void*, size_t, Access, const void*) {}
+static inline void on_range(const void*, size_t, Access, const void*) {}
 static inline void on_volatile(const void* address, size_t, Access how, const void*) {
   before_volatile(address, how), next_access = VOLATILE;
 }
@@ -53,6 +54,10 @@ static inline void on_asan(const void* address, size_t bytes, Access how, const 
 #else
 static inline void on_tsan(const void* address, size_t bytes, Access how, const void* return_address) {
   observe(address, bytes, how, copy_caller ? copy_caller : return_address);
+}
+// GCC reports a range only for more than 16 bytes, or for what is aligned to less than its size.
+static inline void on_range(const void* address, size_t bytes, Access how, const void* return_address) {
+  observe(address, bytes, how, copy_caller ? copy_caller : return_address, bytes <= 16 ? LOOSE : PLAIN);
 }
 static inline void on_volatile(const void* address, size_t bytes, Access how, const void* return_address) {
   before_volatile(address, how), observe(address, bytes, how, return_address, VOLATILE);
@@ -110,7 +115,7 @@ EMU_EXPORT void __cyg_profile_func_exit(void*, void*) { calls[me].depth--, copy_
   TSAN_HOOKS(__tsan_unaligned_, on_tsan, n) TSAN_HOOKS(__tsan_unaligned_volatile_, on_volatile, n)
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 HOOK(__asan_loadN_noabort, on_asan, READ, n, size_t n) HOOK(__asan_storeN_noabort, on_asan, WRITE, n, size_t n)
-HOOK(__tsan_read_range, on_tsan, READ, n, size_t n) HOOK(__tsan_write_range, on_tsan, WRITE, n, size_t n)
+HOOK(__tsan_read_range, on_range, READ, n, size_t n) HOOK(__tsan_write_range, on_range, WRITE, n, size_t n)
 // Clang copies a struct through these.
 EMU_EXPORT void* __asan_memcpy(void* to, const void* from, size_t n) { return copy_for(to, from, n, CALLER); }
 EMU_EXPORT void* __asan_memmove(void* to, const void* from, size_t n) { return copy_for(to, from, n, CALLER); }

@@ -3,7 +3,7 @@
 
 namespace emu {
 enum Purpose { CHECK, REVERSE, RECORD, RUN };  // of a run: see checked.py
-enum Qualifier { PLAIN, BLOCK_SCOPE, VOLATILE };  // of an access
+enum Qualifier { PLAIN, BLOCK_SCOPE, VOLATILE, LOOSE };  // of an access. LOOSE: see Step
 struct Record { long long block, offset; int thread, region, bytes, access, site, line; };
 
 static List<Region> declared;  // the variables of every library
@@ -17,7 +17,11 @@ static size_t shared_bytes;
 static const Label* label;
 static char* library;
 static List<Record> records;
+static size_t record_limit = EMU_MAX_RECORDS;  // later accesses are only counted
 static unsigned last_site;
+
+static void trace_access(int region, size_t offset, size_t bytes, Access how, unsigned site, bool loose);
+static void replay_finished(), forget_requests();
 
 static char* library_of(const volatile void* address) {
   Dl_info place;
@@ -95,8 +99,8 @@ static void observe_memory(char* address, size_t bytes, Access how, const void* 
   }
   if (purpose != RECORD)
     return check_order(region, offset, bytes, {now, u64(me), how, qualifier == BLOCK_SCOPE, site}, qualifier == VOLATILE);
-  if (records.size == EMU_MAX_RECORDS) stop("record", "", 0, EMU_MAX_RECORDS);
-  records.add({block, (long long)offset, me, int(i), int(bytes), how < ATOMIC ? how : ATOMIC, int(site), 0});
+  trace_access(i, offset, bytes, how, site, qualifier == LOOSE);
+  if (records.size < record_limit) records.add({block, (long long)offset, me, int(i), int(bytes), how < ATOMIC ? how : ATOMIC, int(site), 0});
 }
 
 static inline void observe(const void* pointer, size_t bytes, Access how, const void* return_address, Qualifier qualifier = PLAIN) {
@@ -124,7 +128,10 @@ static void on_atomic(void* address, size_t bytes, Access how, bool whole_device
   observe(address, bytes, how, return_address, whole_device ? PLAIN : BLOCK_SCOPE);
 }
 
-static void on_turn() { choose_garbage(zeroed); }
+static void on_turn() {
+  choose_garbage(zeroed);
+  if (purpose == RECORD) replay_finished();
+}
 
 static void forget_calls();
 
@@ -158,6 +165,7 @@ EMU_EXPORT int emu_prepare(const Label* own_label, size_t dynamic_bytes, Purpose
   purpose = wanted, zeroed = zeros, reversed = wanted == REVERSE, shared_bytes = dynamic_bytes;
   active.size = records.size = last_site = 0;
   forget_order(), forget_races(), forget_calls();
+  if (wanted == RECORD) forget_requests();
   memset(emu_frames, 0, sizeof emu_frames);
   shadow_marked |= finished < count;
   return clear_shadow();

@@ -194,7 +194,9 @@ static inline void check_order(Region& region, size_t offset, size_t bytes, Stam
 
 static void on_pause() { settle_writes(), recent.count = 0; }
 
+static void finish_requests();
 static void on_end() {
+  finish_requests();
   for (const Suspect& s : reads) if (!polling.has(read_site(s))) report_race(s);
 }
 

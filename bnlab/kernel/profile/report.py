@@ -1,0 +1,201 @@
+"""A profile as tables, findings and a picture: of one kernel, and of every kernel of a program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bnlab.errors import InputError
+from bnlab.kernel.profile import advice
+from bnlab.kernel.profile.cards import Occupancy, capability, occupancy
+from bnlab.kernel.profile.counts import Branch, Counts, LineTraffic, Traffic
+from bnlab.runtime.emulator.listing import Listing
+from bnlab.show import Block, Code, Displayable, Document, Heading, Table, Text, jsonable
+from bnlab.show.request import SECTOR, draw_banks, draw_sectors
+
+_NOTE = Text(
+    f"These are counts, not times. Moved is whole {SECTOR}-byte sectors for each request, with no cache. "
+    "Local, __device__ and __constant__ variables are not counted.",
+    "muted",
+)
+
+
+class Profile(Displayable):
+    """What a kernel's warps ask of memory, and where their lanes part."""
+
+    backend = "emulator"
+
+    def __init__(self, name: str, counts: Counts, listing: Listing, occupancy: Occupancy | None) -> None:
+        self.name, self.listing, self.occupancy, self.launches = name, listing, occupancy, counts.launches
+        self.traffic: list[Traffic] = counts.traffic()
+        self.lines: list[LineTraffic] = counts.lines()
+        self.branches: list[Branch] = counts.branches()
+        self.findings = advice.findings(counts, listing) + (occupancy.findings if occupancy else [])
+
+    def total(
+        self, field: str, buffer: str | None = None, kind: str | None = None, space: str = "global"
+    ) -> int:
+        """The sum of a field of Traffic, over one buffer or all of a space."""
+        if buffer is not None:
+            space = self._space(buffer)
+        rows = (t for t in self.traffic if t.space == space and buffer in (None, t.buffer))
+        return sum(getattr(t, field) for t in rows if kind in (None, t.kind))
+
+    @property
+    def bytes_read(self) -> int:
+        """From global memory. An atomic both reads and writes."""
+        return self.total("bytes", kind="read") + self.total("bytes", kind="atomic")
+
+    @property
+    def bytes_written(self) -> int:
+        return self.total("bytes", kind="write") + self.total("bytes", kind="atomic")
+
+    @property
+    def coalescing(self) -> float:
+        """The fewest sectors that could serve the global requests, over those that they take."""
+        moved = self.total("moved")
+        return self.total("needed") / moved if moved else 1.0
+
+    @property
+    def bank_conflicts(self) -> int:
+        """Passes over shared memory beyond one for each request.
+
+        A request is half a warp's where each lane takes 8 bytes, and a quarter's for 16.
+        """
+        return self.total("bank_conflicts", space="shared")
+
+    @property
+    def divergent_branches(self) -> int:
+        return sum(branch.divergent for branch in self.branches)
+
+    @property
+    def atomic_collisions(self) -> int:
+        return sum(row.collisions for row in self.traffic)
+
+    def plot_request(
+        self, buffer: str | None = None, line: int | None = None, kind: str | None = None
+    ) -> Any:
+        """One warp's request over its sectors or banks: the worst of those that match."""
+        if buffer is not None:
+            self._space(buffer)
+        rows = [
+            row
+            for row in self.lines
+            if buffer in (None, row.buffer) and line in (None, row.line) and kind in (None, row.kind)
+        ]
+        if not rows:
+            made = ", ".join(f"line {row.line} ({row.kind} {row.buffer})" for row in self.lines)
+            raise InputError(f"{self.name} made no such request. It made: {made or 'none'}.")
+        row = max(rows, key=lambda row: row.worst.excess)
+        worst = row.worst
+        title = (
+            f"{self.name}, {self.listing.label(row.line)}: {row.kind} {row.buffer}, "
+            f"warp {worst.warp} of block {worst.block}"
+        )
+        if row.space == "shared":
+            return draw_banks(title, worst.offsets, worst.width)
+        return draw_sectors(title, worst.offsets, worst.width, worst.skew)
+
+    def document(self) -> Document:
+        return Document(self._title(), *self.blocks(), _NOTE)
+
+    def blocks(self) -> list[Block]:
+        blocks: list[Block] = [*self._tables()]
+        least, moved = self.total("distinct"), self.total("moved")
+        summary = (
+            f"Global memory: {self.bytes_read:,} bytes read, {self.bytes_written:,} written, "
+            f"{self.coalescing:.0%} coalesced."
+        )
+        if least:
+            summary += f" Moved: {moved:,} bytes, {moved / least:,.2f} times the least possible ({least:,})."
+        blocks.append(Text(summary))
+        if self.occupancy:
+            blocks.append(Text(self.occupancy.summary()))
+        for finding in self.findings:
+            where = f"{self.listing.label(finding.line)}: " if finding.line else ""
+            blocks.append(Text(where + finding.text, "warn"))
+            if source := self.listing.place(finding.line)[2]:
+                blocks.append(Code(f"  {source}"))
+            blocks.append(Text(f"  {finding.advice}"))
+        return blocks
+
+    def to_dict(self) -> dict[str, Any]:
+        names = (
+            *("name", "backend", "launches", "bytes_read", "bytes_written", "coalescing", "bank_conflicts"),
+            *(
+                "divergent_branches",
+                "atomic_collisions",
+                "traffic",
+                "lines",
+                "branches",
+                "findings",
+                "occupancy",
+            ),
+        )
+        return {name: jsonable(getattr(self, name)) for name in names}
+
+    def _title(self) -> str:
+        return f"Profile of {self.name} on the emulator: {self.launches:,} launch{'es' * (self.launches > 1)}"
+
+    def _space(self, buffer: str) -> str:
+        spaces = {row.buffer: row.space for row in self.traffic}
+        if buffer not in spaces:
+            raise InputError(f"{self.name} touched no {buffer!r}, only: {', '.join(spaces)}.")
+        return spaces[buffer]
+
+    def _tables(self) -> list[Table]:
+        def table(rows: list[Any], columns: dict[str, Any]) -> list[Table]:
+            cells = [[self.listing.label(r.line), *(cell(r) for cell in columns.values())] for r in rows]
+            return [Table(["where", *columns], cells)] if rows else []
+
+        def memory(space: str, columns: dict[str, Any]) -> list[Table]:
+            rows = [row for row in self.lines if row.space == space]
+            first = {space: lambda r: r.buffer, "kind": lambda r: r.kind, "requests": lambda r: r.requests}
+            if any(row.kind == "atomic" for row in rows):
+                columns["collisions"] = lambda r: r.collisions if r.kind == "atomic" else None
+            return table(rows, first | columns)
+
+        sectors = {
+            "sectors each": lambda r: r.sectors,
+            "bytes": lambda r: r.bytes,
+            "needed": lambda r: r.needed,
+            "moved": lambda r: r.moved,
+            "coalesced": lambda r: f"{r.coalescing:.0%}",
+        }
+        banks = {"passes each": lambda r: r.passes / r.requests, "bank conflicts": lambda r: r.bank_conflicts}
+        runs = {"branches run": lambda b: b.runs, "divergent": lambda b: b.divergent}
+        parted = [branch for branch in self.branches if branch.divergent]
+        return memory("global", sectors) + memory("shared", banks) + table(parted, runs)
+
+
+class ProgramProfile(Displayable):
+    """Sums each kernel's launches. Give `add` to `run_cuda` as `on_launch`."""
+
+    def __init__(self, card: str | None = None) -> None:
+        if card is not None:
+            capability(card)  # refused before the program runs
+        self.card = card
+        self._kernels: dict[str, tuple[Counts, Any]] = {}
+
+    def add(self, launch: Any) -> None:
+        counts, _ = self._kernels.setdefault(launch.name, (Counts(), launch))
+        counts.add(launch.findings, launch.grid, launch.block)
+
+    @property
+    def kernels(self) -> dict[str, Profile]:
+        """Occupancy is that of each kernel's first launch."""
+        return {
+            name: Profile(
+                name,
+                counts,
+                first.listing,
+                occupancy(first.source, name, self.card, first.block, first.shared) if self.card else None,
+            )
+            for name, (counts, first) in self._kernels.items()
+        }
+
+    def document(self) -> Document:
+        if not self._kernels:
+            return Document("", "There is nothing to profile: no kernel ran.")
+        blocks = [b for each in self.kernels.values() for b in (Heading(each._title()), *each.blocks())]
+        hint = None if self.card else Text("For registers and occupancy, name a card: --card T4.", "muted")
+        return Document("", *blocks, _NOTE, hint)

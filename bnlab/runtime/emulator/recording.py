@@ -1,0 +1,46 @@
+"""Reads what a recorded launch leaves: a record of each of its first accesses, and tallies of them all."""
+
+from pathlib import Path
+
+import numpy as np
+
+from bnlab.runtime.emulator.faults import lines_at
+
+BRANCH = 3  # a tally's kind, after read, write and atomic
+# emu::Record of native/memory.cpp.
+RECORD = np.dtype(
+    [("block", "i8"), ("offset", "i8")]
+    + [(name, "i4") for name in ("thread", "buffer", "bytes", "kind", "site", "line")]
+)
+_COUNTS = (
+    *("accesses", "bytes"),
+    "distinct",  # bytes that no access of this kind had touched before
+    "requests",
+    "needed",  # bytes in the fewest sectors that could serve the requests
+    "asked",  # the same, if no two lanes had shared an address
+    *("moved", "passes", "bank_conflicts"),
+    "collisions",  # atomics on an address that another lane of the request has too
+    *("runs", "divergent"),  # of a branch, by warps
+    "costly",  # divergent runs that interleave the lanes, or give both sides work
+)
+_WORST = "excess", "block", "warp", "width"  # of the worst request. An idle lane's offset is -1
+# emu::Tally of native/requests.cpp.
+TALLY = np.dtype(
+    [*((name, "i8") for name in ("site", "line", "buffer", "kind", *_COUNTS, *_WORST)), ("offsets", "i8", 32)]
+)
+
+
+def records(raw: bytes, library: Path) -> np.ndarray:
+    rows = np.frombuffer(raw, RECORD).copy()
+    sites, which = np.unique(rows["site"], return_inverse=True)
+    rows["line"] = np.array(lines_at(library, sites.tolist()), np.int32)[which]
+    return rows
+
+
+def tallies(raw: bytes, library: Path) -> np.ndarray:
+    """Branches inside the emulator's headers, and the system's, are left out: a GPU runs other code there."""
+    rows = np.frombuffer(raw, TALLY).copy()
+    branch = rows["kind"] == BRANCH
+    rows["line"][~branch] = lines_at(library, rows["site"][~branch].tolist())
+    rows["line"][branch] = lines_at(library, rows["site"][branch].tolist(), callers=False)
+    return rows[~branch | (rows["line"] > 0)]
