@@ -98,6 +98,8 @@ def random_nodes(dtype, shape, seed):
             random_resize(g, x, axes),
             random_resize(g, x, axes),
         ]
+    scales = np.float32([0.4, 1.5])  # with so many taps, each axis gets a pass of its own
+    outputs.append(g("Resize", x, "", scales, mode="cubic", antialias=1, axes=(2, 3)))
     return g, g.model(*outputs)
 
 
@@ -129,7 +131,7 @@ def test_standalone_code_checks_itself(tmp_path, plain):
     """With no -march, so this also covers the paths for processors without AVX."""
     cpp(tmp_path, bnlab.generate(with_functions(np.float32), tmp_path, target="cpp", plain=plain).main)
     result = run(tmp_path)
-    assert (result.returncode, result.stdout.count("PASS")) == (0, 14), result.stdout
+    assert (result.returncode, result.stdout.count("PASS")) == (0, 15), result.stdout
 
 
 def test_nvrtc_compiles_them():

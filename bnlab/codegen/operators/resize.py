@@ -81,6 +81,8 @@ def resize(
         if crops:
             t.require(length * count < 2**60 // max(map(abs, region)), "the roi is too large")
         sampling = _positions(coordinate_transformation_mode, length, count, scale, region)
+        if sampling.keeps(length, count):
+            continue
         if mode == "nearest":
             sampling = _nearest(sampling, nearest_mode if t.opset >= 11 else None, scale)
         else:

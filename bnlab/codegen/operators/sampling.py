@@ -68,6 +68,10 @@ class Sampling:
         """How many elements make one result."""
         return 2 * self.filter.radius if self.filter else 1
 
+    def keeps(self, length: Size, count: Size) -> bool:
+        """Whether the `count` results are just the `length` elements of the input."""
+        return (self.start, self.step, count) == (0, self.divisor, length)
+
     def apply(
         self, x: np.ndarray, axis: int, count: int, fill: np.ndarray | None, sizes: Mapping[str, int]
     ) -> np.ndarray:

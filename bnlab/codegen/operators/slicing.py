@@ -33,7 +33,7 @@ def resample(
     changes = {
         axis: (sampling, size)
         for axis, (sampling, size) in changes.items()
-        if (sampling.start, sampling.step, size) != (0, sampling.divisor, x.shape[axis])
+        if not sampling.keeps(x.shape[axis], size)
     }
     if not changes:
         return x

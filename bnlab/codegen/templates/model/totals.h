@@ -1,7 +1,21 @@
+// Half of a vector's lanes, as doubles. GCC would take the upper half apart lane by lane.
+template <int HALF> FORMULA Doubles half_as_doubles(Floats v) {
+#ifdef __AVX__
+  typedef float Four __attribute__((vector_size(16)));
+  Four four;
+  Doubles wide;
+  if constexpr (HALF == 0) four = read_bytes<Four>(&v);
+  else asm("vextractf128 $1, %1, %0" : "=x"(four) : "x"(v));
+  asm("vcvtps2pd %1, %0" : "=x"(wide) : "x"(four));
+  return wide;
+#else
+  return Doubles{v[4 * HALF], v[4 * HALF + 1], v[4 * HALF + 2], v[4 * HALF + 3]};
+#endif
+}
 // Running results, one in each lane. Sums are doubles, so that rounding doesn't build up.
 struct LaneSums {
   Doubles low = {}, high = {};
-  INLINE void add(Floats v) { low += Doubles{v[0], v[1], v[2], v[3]}, high += Doubles{v[4], v[5], v[6], v[7]}; }
+  INLINE void add(Floats v) { low += half_as_doubles<0>(v), high += half_as_doubles<1>(v); }
   INLINE void add(double v) { low[0] += v; }
   INLINE Floats each(double divisor) const {
     const Doubles a = low / divisor, b = high / divisor;
