@@ -106,7 +106,7 @@ def run_node_tests(backend, plain):
     return outputs, models
 
 
-def test_onnx_node_tests(backend, plain):
+def test_onnx_node_tests(backend, plain, quick_builds):
     outputs, models = run_node_tests(backend, plain)
     failures = []
     for operator, cases in node_tests().items():
@@ -123,7 +123,7 @@ def test_onnx_node_tests(backend, plain):
     assert (strategies == {"plain"}) == plain
 
 
-def test_nvrtc_compiles_the_plain_kernels_of_the_node_tests():
+def test_nvrtc_compiles_the_plain_kernels_of_the_node_tests(quick_builds):
     pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
     for model in run_node_tests("cpu", True)[1]:
         assert "warning" not in nvrtc.build(model.source("cuda"), "sm_75").log

@@ -146,8 +146,10 @@ def check(models, proto, given):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_tuned_and_plain_kernels(backend, dtype):
+def test_tuned_and_plain_kernels(backend, dtype, request):
     """Each back end gets graphs of its own, which doubles the seeds at no cost."""
+    if dtype != np.float32:
+        request.getfixturevalue("quick_builds")
     first = 100 * FLOATS.index(dtype) + 50 * (backend == "cpu")
     proto, inputs = random_graphs(range(first, first + 7), dtype)
     tuned, plain = (bnlab.compile(proto, backend=backend, plain=p, poison=True) for p in (False, True))
@@ -163,7 +165,7 @@ def test_tuned_and_plain_kernels(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT64, FLOAT16], ids=str)
-def test_unfused(backend, dtype):
+def test_unfused(backend, dtype, quick_builds):
     first = 1000 + 100 * FLOATS.index(dtype) + 50 * (backend == "cpu")
     proto, inputs = random_graphs(range(first, first + 3), dtype)
     model = bnlab.compile(proto, backend=backend, fuse=False, poison=True)

@@ -34,7 +34,7 @@ def test_reductions(backend, dtype, last):
             np.testing.assert_array_equal(widened(ours)[~np.isfinite(theirs)], theirs[~np.isfinite(theirs)])
 
 
-def test_booleans_go_through_copies_and_between_types(backend, plain):
+def test_booleans_go_through_copies_and_between_types(backend, plain, quick_builds):
     g = Builder(20)
     x, wide, given = g.input(["n", 5]), g.input(["n", 5], np.float64), g.input([5], bool)
     positive, tiny = g("Greater", x, np.float32(0)), g("Greater", wide, np.float64(1e-200))

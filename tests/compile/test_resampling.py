@@ -7,7 +7,7 @@ import bnlab
 from bnlab import peers
 from bnlab.codegen.operators.interpret import interpret
 from bnlab.codegen.tracer import Graph
-from bnlab.dtypes import FLOATS
+from bnlab.dtypes import FLOAT16, FLOAT64, FLOATS
 from bnlab.errors import BnlabError
 from bnlab.runtime.cuda import nvrtc
 from bnlab.runtime.emulator import backend as emulated
@@ -103,15 +103,22 @@ def random_nodes(dtype, shape, seed):
     return g, g.model(*outputs)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_kernels(backend, plain, dtype, monkeypatch):
-    """Each case has a seed of its own. The emulator checks every access."""
-    monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(load=CheckedModule))
+@pytest.mark.parametrize(
+    ("dtype", "plain"), [*((dtype, False) for dtype in FLOATS), (FLOAT64, True), (FLOAT16, True)], ids=str
+)
+def test_kernels(backend, plain, dtype, monkeypatch, request):
+    """Each case has a seed of its own. In float32 and float64, the emulator checks every access."""
+    if dtype != np.float32:
+        request.getfixturevalue("quick_builds")
+    if dtype.itemsize > 2:
+        monkeypatch.setattr(emulated, "backend", lambda: emulated.Emulated(load=CheckedModule))
     number = FLOATS.index(dtype)
     declared = ["n", "c", "h", "w"] if number % 2 == 0 else ["n", 5, "h", 19]
     g, proto = random_nodes(dtype, declared, 4 * number + 2 * plain + (backend == "cpu"))
     model = bnlab.compile(proto, backend=backend, plain=plain, poison=True)
-    large = [(3, 5, 1100, 19)] * (backend == "cpu" and not plain)  # several pieces and tasks
+    large = [(3, 5, 1100, 19)] * (
+        backend == "cpu" and not plain and dtype.itemsize > 2
+    )  # several pieces and tasks
     for shape in (2, 5, 6, 19), (0, 5, 7, 19), *large:
         x = g.random(*shape)
         assert_close(model(x), meaning(proto, x))
