@@ -194,6 +194,7 @@ def test_two_modules_and_two_files():
     ]
     faulty.act, faulty.conv0.padding_mode = nn.Identity(), "reflect"
     report = bnlab.diff(module, faulty, X)
+    assert "a Pad of (0, 0, 1, 1, 0, 0, 1, 1) in reflect mode in b" in report.causes[0]
     assert report.wrong[1].name == "act"
     assert (report.first, [layer.kind for layer in report.wrong]) == ("conv0", ["padding", "missing_step"])
     faulty = Network()
@@ -247,6 +248,19 @@ def test_a_factor_that_moves_between_layers_is_no_alarm(rng):
     assert bnlab.diff(model([1] * 8), model([1, 4, 0.25, 1, 1, 1, 1, 1]), x).ok
     assert bnlab.diff(model([1] * 8), model([4, 1, 1, 1, 1, 1, 1, 0.25]), x).ok
     assert bnlab.diff(model([1] * 8), model([1, 4, 1, 1, 1, 1, 1, 1]), x).first == "MatMul2"
+
+
+def test_another_order_is_a_fault_only_if_the_weight_does_not_follow_it(rng):
+    weight = rng.standard_normal((3, 12, 12, 2))
+    first = Net(X.shape).add("Relu").add("Flatten").add("MatMul", weight.reshape(-1, 2)).model()
+
+    def last(weight):
+        net = Net(X.shape).add("Relu").add("Transpose", perm=[0, 2, 3, 1]).add("Flatten")
+        return net.add("MatMul", weight.reshape(-1, 2), name="fc").model()
+
+    assert bnlab.diff(first, last(weight.transpose(1, 2, 0, 3)), X).ok
+    report = bnlab.diff(first, last(weight), X)
+    assert (report.first, report.wrong[0].kind) == ("fc", "layout")
 
 
 def test_an_overflow_in_float16():

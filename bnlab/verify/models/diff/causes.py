@@ -51,6 +51,7 @@ def _experiments(trial: Trial) -> list[Causes]:
         _padding_step(trial),
         _attributes(trial),
         input_causes.scale_or_order(trial),
+        _reordered_input(trial),
         _rearranged_weight(trial),
         _missing_bias(trial),
         norm_causes.known(norm),
@@ -137,6 +138,21 @@ def _settings(node: Node) -> dict[str, Any]:
     )
     unset += ["kernel_shape"] * (node.proto.op_type in WEIGHTED)  # the weight's shape says it too
     return {name: value for name, value in settings.items() if name not in unset}
+
+
+def _reordered_input(trial: Trial) -> Causes:
+    """Both sides only move the data before their first step, and theirs ends in another order."""
+    if not (trial.mine.work and trial.theirs.work):
+        return
+    mine, theirs = trial.mine.work[0], trial.theirs.work[0]
+    ours, other = trial.mine.values[mine.inputs[0]], trial.theirs.values[theirs.inputs[0]]
+    moves = [[step.op for step in part.steps if step.op in MOVES] for part in (trial.mine, trial.theirs)]
+    if len(mine.inputs) == 1 and ours.shape == other.shape and any(moves):
+        feeds = {mine.inputs[0]: other.astype(ours.dtype)}
+        if trial.reproduces(trial.result({mine: mine.replaced(lambda _: mine(feeds)[mine.outputs[0]])})):
+            how = (", ".join(ops) or "no step" for ops in moves)
+            text = "its input is laid out in another order: by {} in {}, and by {} in {}"
+            yield Cause("layout", text.format(next(how), trial.me, next(how), trial.them), (mine, theirs))
 
 
 def _rearranged_weight(trial: Trial) -> Causes:

@@ -20,6 +20,7 @@ from bnlab.verify.tolerance import for_models
 
 _EXPLAINED = 3  # wrong layers whose cause is looked for
 _TRUST = ("module", "file", "compiled model")  # the side that comes first here is the reference
+_RESCALINGS = (None, "unknown", "weights", "gain", "input_scale")  # causes that a later layer may undo
 _DELAY = 2  # seconds before a progress bar appears
 
 
@@ -56,6 +57,7 @@ class _Found:
     position: int
     layer: LayerDiff
     certain: bool
+    gross: bool  # wrong by much, in most channels
 
 
 @dataclass
@@ -155,7 +157,8 @@ class _Run:
                 layer.node = step.name
             if not earlier:
                 self.reproducer = reproducer.files_of(pair)
-        self.found.append(_Found(position, layer, certain))
+        gross = bool(np.median(pair.errors / pair.scale) > for_models.GROSS_ERROR)
+        self.found.append(_Found(position, layer, certain, gross))
 
     def _results(self, walk: Walk, values: Values) -> Values | None:
         """A side's outputs when it runs freely, or None if it can't."""
@@ -211,7 +214,7 @@ class _Run:
     def _excuse(self) -> list[str]:
         """The outputs agree. Gross differences that cancel are then another way to write the same model."""
         wrong = [each for each in self.found if not each.layer.ok]
-        gross = [each for each in wrong if each.layer.own > for_models.GROSS_ERROR]
+        gross = [each for each in wrong if each.gross and each.layer.kind in _RESCALINGS]
         if not gross or len(gross) < len(wrong) or (len(gross) == 1 and gross[0].certain):
             return []
         self.found = [each for each in self.found if each.layer.ok]

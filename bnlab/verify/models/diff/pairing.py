@@ -126,7 +126,12 @@ class Pairing:
                     continue
                 # Only a window can make another shape out of the same input.
                 shaped = pair.layout.fits or (a.y.ndim == b.y.ndim and a.heavy and b.heavy)
-                if shaped and (a.work or b.work or (a.steps and b.steps)):
+                # Other moves make another layout, which is wrong only for the step that reads it.
+                moves = [
+                    [step.op for step in part.steps if is_float(part.values[step.outputs[0]])]
+                    for part in (a, b)
+                ]
+                if shaped and (a.work or b.work or (moves[0] and moves[0] == moves[1])):
                     found.append(pair)
             guesses += sorted(found, key=lambda pair: (not pair.layout.fits, _other_weights(pair)))
         return guesses

@@ -175,6 +175,13 @@ def _clip(x: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = Fa
     return {}, [torch.tensor(limit, dtype=x.dtype) for limit in (min_val, max_val)]
 
 
+def _pad(x: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Translation:
+    sides = np.pad(np.reshape(pad, (-1, 2))[::-1], ((x.ndim - len(pad) // 2, 0), (0, 0)))
+    fill = None if value is None else torch.tensor(value, dtype=x.dtype)
+    onnx_mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    return {"mode": onnx_mode}, [torch.tensor(sides.T.ravel().tolist()), fill]
+
+
 def _plain(x: Tensor, inplace: bool = False) -> Translation:
     return {}, []
 
@@ -195,6 +202,7 @@ _TRANSLATIONS: dict[str, Callable[..., Translation | None]] = {
     "avg_pool": _avg_pool,
     "adaptive_avg_pool": _global_pool,
     "adaptive_max_pool": _global_pool,
+    "pad": _pad,
     "hardtanh": _clip,
     "relu6": lambda x, inplace=False: _clip(x, 0, 6),
     "hardsigmoid": lambda x, inplace=False: ({"alpha": 1 / 6}, []),
