@@ -33,6 +33,9 @@ def start(model: onnx.ModelProto, like: Mapping[str, Any], *, fallback: bool = T
     """
     if not model.graph.input:
         model.graph.input.extend(declare(name, data) for name, data in like.items())
+    if fallback and _passes_bfloat16(model):
+        with suppress(Exception):
+            return _reference(model)
     large = sum(getattr(data, "size", 0) for data in like.values()) > _THREADED
     load = partial(peers.session, "onnxruntime", threads=get_num_threads() if large else 1, optimize=False)
     try:
@@ -45,7 +48,7 @@ def start(model: onnx.ModelProto, like: Mapping[str, Any], *, fallback: bool = T
             return partial(_run, load(onnx.version_converter.convert_version(model, target)))
     if fallback:
         with suppress(Exception):
-            return partial(_run, partial(ReferenceEvaluator(model, new_ops=[BatchNormalization]).run, None))
+            return _reference(model)
     raise Unavailable(_brief(failure)) from failure
 
 
@@ -70,6 +73,16 @@ class BatchNormalization(OpRun):
             momentum * old + (1 - momentum) * new for old, new in zip(parameters[2:], batch, strict=True)
         )
         return (y.astype(x.dtype), *(v.astype(parameters[2].dtype) for v in (*running, *batch)))[:outputs]
+
+
+def _reference(model: onnx.ModelProto) -> Session:
+    return partial(_run, partial(ReferenceEvaluator(model, new_ops=[BatchNormalization]).run, None))
+
+
+def _passes_bfloat16(model: onnx.ModelProto) -> bool:
+    """onnxruntime loads some such models, and then can't exchange the arrays with NumPy."""
+    casts = (each.i for node in model.graph.node for each in node.attribute if each.name == "to")
+    return onnx.TensorProto.BFLOAT16 in (*casts, *(x.type.tensor_type.elem_type for x in model.graph.input))
 
 
 def _run(session: Any, feeds: Mapping[str, Any]) -> list[Any]:

@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import bnlab
+from bnlab.dtypes import BFLOAT16
 from bnlab.errors import InputError
 from bnlab.peers import any_engine
 from tests.graph.builders import Net, run
@@ -268,6 +269,24 @@ def test_an_overflow_in_float16():
         Net((3, 3, 12, 12), t).add("Relu").add("Mul", 4e4, name="big").model() for t in ("f4", "f2")
     )
     assert bnlab.diff(wide, narrow, X).causes == ["big: the values overflow float16 in b"]
+
+
+def test_a_merged_layer_after_a_fault_is_not_blamed(rng):
+    first, second, third = rng.standard_normal((3, 4, 4))
+    apart = Net((5, 4)).add("MatMul", first).add("Tanh").add("MatMul", second).add("MatMul", third)
+    merged = Net((5, 4)).add("MatMul", first.T).add("Tanh").add("MatMul", second @ third)
+    report = bnlab.diff(apart.model(), merged.model(), apart.sample())
+    assert [layer.ok for layer in report.layers] == [False, True, True]
+
+
+def test_nan_on_both_sides_is_no_pass():
+    model = Net(X.shape).add("Neg").add("Sqrt", name="root").add("Tanh").model()
+    assert bnlab.diff(model, model, X).causes[0].endswith("Both sides give NaN, first in 'root'")
+
+
+def test_bfloat16_goes_through_nodes_that_only_move_it():
+    wide, narrow = (Net(X.shape, t, opset=22).add("Flatten").add("Tanh").model() for t in ("f4", BFLOAT16))
+    assert bnlab.diff(wide, narrow, X).ok
 
 
 class Frozen(nn.Module):

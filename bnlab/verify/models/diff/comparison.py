@@ -1,5 +1,6 @@
 """The course of a comparison: pair and judge the layers, explain the wrong ones, judge the outputs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +14,7 @@ from bnlab.verify.models.diff.feeding import Subject
 from bnlab.verify.models.diff.pair import Pair, Part
 from bnlab.verify.models.diff.pairing import Pairing
 from bnlab.verify.models.diff.report import DiffReport, LayerDiff
-from bnlab.verify.models.diff.steps import MOVES, Side, Step, Values, run
+from bnlab.verify.models.diff.steps import MOVES, Side, Step, Values, is_float, run
 from bnlab.verify.models.diff.walk import Walk
 from bnlab.verify.models.report import count
 from bnlab.verify.tolerance import for_models
@@ -68,6 +69,7 @@ class _Run:
     found: list[_Found] = field(default_factory=list)
     reproducer: dict[str, bytes] | None = None
     failure: tuple[Side, Unavailable] | None = None
+    first_nan: str | None = None  # the first layer where the reference has any
 
     def __post_init__(self) -> None:
         self.reference, self.suspect = sorted((self.a, self.b), key=lambda side: _TRUST.index(side.kind))
@@ -101,31 +103,23 @@ class _Run:
         }
         filled = sum(0 not in difference.shape for difference in differences)
         examined = [count(n, noun) for n, noun in ((len(layers), "layer"), (filled, "output")) if n]
-        not_examined = [
-            *notes,
-            *(
-                f"{label}'s {', '.join(names)}, which the other does not give"
-                for label, names in left.items()
-                if names
-            ),
-            *(
-                f"{count(len(steps), 'step')} of {label} with no partner"
-                for label, steps in unpaired.items()
-                if steps
-            ),
-            *(
-                f"the layers inside {side.label}, whose calls can't be followed"
-                for side in (self.a, self.b)
-                if [step.op for step in side.steps] == ["Module"]
-            ),
-            "other inputs than those given",
-        ]
+        not_examined = [*notes, *self._not_examined(left, unpaired)]
         first = wrong[0].name if wrong else None
         kinds = self.a.kind, self.b.kind
         report = DiffReport(
             kinds, first, causes, layers, differences, examined, not_examined, self.reproducer
         )
         return Comparison((self.a, self.b), report, problem, self.failure, left, unpaired)
+
+    def _not_examined(self, left: dict[str, list[str]], unpaired: dict[str, list[Step]]) -> Iterator[str]:
+        for side in self.a, self.b:
+            if names := left.get(side.label):
+                yield f"{side.label}'s {', '.join(names)}, which the other does not give"
+            if [step.op for step in side.steps] == ["Module"]:
+                yield f"the layers inside {side.label}, whose calls can't be followed"
+            elif steps := unpaired[side.label]:
+                yield f"{count(len(steps), 'step')} of {side.label} with no partner"
+        yield "other inputs than those given"
 
     def _add(self, pair: Pair, certain: bool) -> None:
         reference, suspect = pair.reference, pair.suspect
@@ -147,7 +141,7 @@ class _Run:
         assert main is not None
         layer = LayerDiff(main.name, main.op, a, b, reference.y.shape, own, inherited, allowed, pair.ok)
         layer.node = suspect.main.name if suspect.main else None
-        earlier = sum(not each.layer.ok and each.position <= position for each in self.found)
+        earlier = 0 if pair.ok else sum(not x.layer.ok and x.position <= position for x in self.found)
         if not pair.ok and earlier < _EXPLAINED:
             cause = cause_of(pair)
             layer.kind, layer.cause, layer.remedy = cause.kind, cause.text, cause.remedy
@@ -157,6 +151,8 @@ class _Run:
                 layer.node = step.name
             if not earlier:
                 self.reproducer = reproducer.files_of(pair)
+        if self.first_nan is None and is_float(reference.y) and np.isnan(reference.y.max(initial=0)):
+            self.first_nan = layer.name
         gross = bool(np.median(pair.errors / pair.scale) > for_models.GROSS_ERROR)
         self.found.append(_Found(position, layer, certain, gross))
 
@@ -204,6 +200,8 @@ class _Run:
             suspect.label: [name for name in actual if name not in names],
         }
         agree = all(each.layer.ok for each in self.found)
+        # An index has no "nearly right", so it passes for rounding only if every step was compared.
+        agree &= all(map(is_float, actual.values())) or not self.pairing.b.rest()
         differences, words = outputs.judge(reference, suspect, expected, actual, names, agree)
         if not words:
             return differences, None, left
@@ -223,6 +221,8 @@ class _Run:
     def _unplaced(self, problem: str, compared: bool) -> str:
         if not compared or self.pairing.b.rest():
             return problem
+        if self.first_nan is not None:
+            return f"{problem}. Both sides give NaN, first in {self.first_nan!r}"
         if self.suspect.kind == "compiled model":
             return f"{problem}. Each layer is right when it is compiled alone: try fuse=False"
         return f"{problem}. No single layer is off by more than rounding, so bnlab can't tell why"

@@ -46,16 +46,20 @@ def judge(
     """The differences, and words for those that are wrong."""
     dtype = rounding.dtype_of(reference.stored | suspect.stored, *expected.values(), *actual.values())
     differences, words = [], []
-    noise: Values | None = None
+    noise: dict[Side, Values] = {}
     for name, other in names.items():
         a, e = actual[name], expected[other]
         if reference.moved != suspect.moved and a.ndim == e.ndim > 2 and a.shape != e.shape:
             a = next((m for m in (np.moveaxis(a, 1, -1), np.moveaxis(a, -1, 1)) if m.shape == e.shape), a)
         allowed = from_outputs.allowed(a, e, dtype)[0]
         difference = measure(name, a, e, allowed)
-        if not difference.ok and layers_agree and a.shape == e.shape and other in reference.outputs:
-            noise = _noise(reference, expected, dtype) if noise is None else noise
-            allowed = allowed + _spread(noise.get(reference.outputs[other], 0), e)
+        if not difference.ok and layers_agree and a.shape == e.shape:
+            # A module that is one step can be disturbed only at its inputs.
+            whole = len(reference.steps) == 1 and actual[name].shape == e.shape
+            side, results, key = (suspect, actual, name) if whole else (reference, expected, other)
+            if side not in noise:
+                noise[side] = _noise(side, results, dtype)
+            allowed = allowed + _spread(noise[side].get(side.outputs.get(key, ""), 0), e)
             difference = measure(name, a, e, allowed)
         differences.append(difference)
         words += describe(replace(difference, name=f"output {name!r}"), a, e, allowed)

@@ -56,13 +56,16 @@ class Pairing:
         if pair := self._agreeing(_CLOSE):
             return pair, True
         guesses = self._guesses()
-        # A gross difference may be a factor that a converter moved to a later layer.
+        # A gross difference may be a converter's: it moved a factor to a later layer, or merged two. Looking
+        # that far is dear, so once a fault is known, another is taken to be likelier.
         gross = not any(self._distance(pair) < _NEAR for pair in guesses)
         if gross and not self._seen_wrong and (pair := self._agreeing(_FAR)):
             return pair, True
         simple = [pair for pair in guesses if len(self.a.roots(pair.reference.output)) == 1]
         for group in simple, [pair for pair in guesses if pair not in simple]:
             if pair := next(filter(self._restores, group[:_GUESSES]), None):
+                return pair, True
+            if gross and (pair := self._agreeing(_FAR)):
                 return pair, True
             # With several wrong layers in a row, or side by side, no one change restores anything.
             if pair := min(filter(self._is_whole, group), key=self._unlikeness, default=None):
@@ -121,17 +124,7 @@ class Pairing:
                 if alike and self.a.roots(u) != self.b.roots(v):
                     continue
                 pair = self._best(u, v)
-                a, b = pair.reference, pair.suspect
-                if alike and (len(a.heavy), len(b.heavy)) not in ((0, 0), (1, 1)):
-                    continue
-                # Only a window can make another shape out of the same input.
-                shaped = pair.layout.fits or (a.y.ndim == b.y.ndim and a.heavy and b.heavy)
-                # Other moves make another layout, which is wrong only for the step that reads it.
-                moves = [
-                    [step.op for step in part.steps if is_float(part.values[step.outputs[0]])]
-                    for part in (a, b)
-                ]
-                if shaped and (a.work or b.work or (moves[0] and moves[0] == moves[1])):
+                if _could_be_a_layer(pair, alike):
                     found.append(pair)
             guesses += sorted(found, key=lambda pair: (not pair.layout.fits, _other_weights(pair)))
         return guesses
@@ -170,27 +163,16 @@ class Pairing:
         """A step that only moves data agrees whatever it is given."""
         if (later.reference.output, later.suspect.output) in self.ends:
             return True
-        return len(later.suspect.work) > len(guess.suspect.work) and len(later.reference.work) > len(
-            guess.reference.work
-        )
+        parts = (guess.reference, later.reference), (guess.suspect, later.suspect)
+        return all(len(after.work) > len(before.work) for before, after in parts)
 
     def _is_whole(self, pair: Pair) -> bool:
         """Whether both sides compute something, and end where a layer does."""
         a, b = pair.reference, pair.suspect
-        if self.a.is_midway(a.output) or self.b.is_midway(b.output):
-            return (
-                bool(a.work)
-                and [s.op for s in a.work] == [s.op for s in b.work]
-                and self._goes_on_alike(pair)
-            )
+        if self.a.is_midway(a.output) or self.b.is_midway(b.output):  # then both must be, in the same way
+            ours = [step.op for step in (*a.work, *self.a.readers[a.output])]
+            return bool(a.work) and ours == [step.op for step in (*b.work, *self.b.readers[b.output])]
         return bool(a.work and b.work)
-
-    def _goes_on_alike(self, pair: Pair) -> bool:
-        ops = [
-            [step.op for step in walk.readers[part.output]]
-            for walk, part in ((self.a, pair.reference), (self.b, pair.suspect))
-        ]
-        return ops[0] == ops[1]
 
     def _unlikeness(self, pair: Pair) -> tuple[Any, ...]:
         a, b = len(_curves(pair.reference)), len(_curves(pair.suspect))
@@ -240,6 +222,20 @@ class Pairing:
     @staticmethod
     def _distance(pair: Pair) -> float:
         return distance(pair.reference.y, pair.suspect.y, pair.layout) if pair.layout.fits else 2
+
+
+def _could_be_a_layer(pair: Pair, alike: bool) -> bool:
+    a, b = pair.reference, pair.suspect
+    if a.find("Module") or b.find("Module"):  # a whole module has no partner but the outputs
+        return False
+    if alike and (len(a.heavy), len(b.heavy)) not in ((0, 0), (1, 1)):
+        return False
+    # Only a window can make another shape out of the same input.
+    if not pair.layout.fits and not (a.y.ndim == b.y.ndim and a.heavy and b.heavy):
+        return False
+    # Other moves make another layout, which is wrong only for the step that reads it.
+    moves = [[step.op for step in part.steps if is_float(part.values[step.outputs[0]])] for part in (a, b)]
+    return bool(a.work or b.work or (moves[0] and moves[0] == moves[1]))
 
 
 def _curves(part: Part) -> list[str]:
