@@ -23,7 +23,7 @@ from bnlab.verify.comparing.files import load_test_data
 
 
 def exclusion(case):
-    """Why a node test of a supported operator doesn't run, or None. docs/compile.md has the same list."""
+    """Why a node test of a supported operator doesn't run, or None. docs/onnx-operators.md lists them too."""
     graph, (inputs, _) = case.model.graph, case.data_sets[0]
     values = [*graph.input, *graph.output]
     if not all(value.type.HasField("tensor_type") for value in values):
