@@ -58,7 +58,7 @@ def examine(layer: Layer, node: ir.Node, inferred: Inferred, constants: Constant
             "other_norm",
             f"It is really {layer.really}, written as a BN over a batch of one: it uses the statistics of "
             "that batch, which are each sample's own.",
-            "That is as meant in eval mode too. Don't fold it, or switch it to inference mode.",
+            "That is as meant in eval mode too. Neither fold it nor switch it to inference mode.",
         )
     elif spec.mode == "train":
         yield layer.finding(

@@ -25,6 +25,7 @@ _OTHER_INPUTS = 0.8  # of the first layer: single photographs reach 0.45, and un
 _ONE_SAMPLE = 0.15  # stands in for the noise that a single sample can't show
 _GROSS = 2.0  # of a frozen layer, which later training may have moved away from its statistics
 _EARLY = 0.7  # of the depth; later layers tell the classes apart, and so misfit on any narrow set of samples
+_SMALL_MAP = 4  # a smaller map is mostly border, and so counts as late
 _NARROW = 0.65  # the samples of one class reach 0.6 in the last layer
 _CARRIED = {"early": 1.5, "late": 5}  # how many times the first layer's misfit the data alone may cause
 _SHRUNK = 0.1  # of the spread, in every layer
@@ -107,7 +108,8 @@ def examine(layers: Sequence[ModuleLayer], passes: Passes, explained: set[str | 
             trained = Fit.of(layer, seen.with_dropout)
             findings += _dropout(layer, fit, trained)
             fit = min(fit, trained, key=lambda each: each.size)
-        early = index <= max(_EARLY * (len(layers) - 1), 1)
+        small_map = len(seen.shape) > 3 and max(seen.shape[2:]) < _SMALL_MAP
+        early = index <= 1 or (index <= _EARLY * (len(layers) - 1) and not small_map)
         measured.append(_Measured(layer, seen, fit, _noise(seen), early))
     return findings + list(_frozen(measured)) + list(_stale(measured, layers[0], passes.made_up))
 
@@ -131,7 +133,7 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
     # The weights of all layers have moved: the misfit doesn't fade with depth, as that of other data does.
     early = float(np.median([each.excess for each in deep if each.early] or [0]))
     # A change of resolution looks alike, and grows with depth: 0.25 for ResNet-18 on 32 x 32.
-    least = min(0.15 + 0.01 * len(measured), 0.35)
+    least = min(0.15 + 0.01 * len(measured), 0.3)
     if not made_up and early > max(least, foreign * 0.4) and _is_smooth(entries):
         stale = [each for each in trainable if each.excess > least]
     if not (stale or made_up) and deep and all(map(_has_shrunk, trainable)):
@@ -147,7 +149,7 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
         )
     if first is None or any(each is first for each in stale):
         return
-    rest_fits = bool(deep) and all(each.fit.size - each.noise < _CLOSE for each in deep)
+    rest_fits = bool(deep) and all(each.fit.size - min(each.noise, _CLOSE) < _CLOSE for each in deep)
     # Normalisation undoes a change of scale or offset, and not a change of content.
     rest = np.median([each.fit.size for each in deep if each.early] or [0])
     rescaled = not made_up and first.excess > max(_OTHER_INPUTS, 6 * rest)
