@@ -55,7 +55,8 @@ def private_copy(module: torch.nn.Module, device: str | None = None, share: bool
 
     `device` is for the tensors that are neither parameters nor buffers, which Module.to() leaves.
     """
-    memo: dict[int, Any] = {id(t): t for t in (*module.parameters(), *module.buffers())} if share else {}
+    shared: dict[int, Any] = {id(t): t for t in (*module.parameters(), *module.buffers())} if share else {}
+    memo = dict(shared)
     cells: list[tuple[CellType, CellType]] = []
     for value in (value for part in module.modules() for value in vars(part).values()):
         if isinstance(value, Tensor):
@@ -75,7 +76,7 @@ def private_copy(module: torch.nn.Module, device: str | None = None, share: bool
                 new.__kwdefaults__ = old.__kwdefaults__
                 cells += zip(old.__closure__, fresh, strict=True)
     # TorchScript keeps its state out of sight, and copies it itself.
-    result = copy.deepcopy(module, {} if hasattr(type(module), "__deepcopy__") else memo)
+    result = copy.deepcopy(module, shared if hasattr(type(module), "__deepcopy__") else memo)
     for old_cell, cell in cells:
         with suppress(ValueError):  # an empty cell
             cell.cell_contents = memo.get(id(old_cell.cell_contents), old_cell.cell_contents)

@@ -3,8 +3,9 @@
 A name is tried once, at import, since a release may drop it or change its arguments.
 """
 
+import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -117,6 +118,11 @@ def check_rank(layer: torch.nn.Module, x: Tensor) -> None:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """What torch.compile wrapped. A wrapper exports too, with longer names for its weights."""
     return getattr(module, "_orig_mod", module)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Turns torch.compile off for a while. If nothing was compiled, that would only import the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def size_conditions(x: Tensor) -> Callable[[], list[tuple[str, Any]]]:

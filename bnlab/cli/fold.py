@@ -15,7 +15,7 @@ def command(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The same as TARGET.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fold BatchNorm into Conv, ConvTranspose, Gemm and MatMul, and say what was left and why."""
+    """Fold BatchNorm into the Conv, Gemm or MatMul beside it, and say what was left and why."""
     check_file(model)  # before the slow imports
     from bnlab.folding.fold import fold
     from bnlab.graph import files

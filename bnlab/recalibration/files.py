@@ -18,9 +18,10 @@ from bnlab.graph import batchnorm
 from bnlab.graph.load import Source, load, load_proto, opset_of
 from bnlab.graph.nodes import every_node, name_of
 from bnlab.graph.shape_inference import Inferred
+from bnlab.peers.any_engine import Unavailable
 from bnlab.recalibration.lockstep import Start, Stop, Stops, estimate, too_large
-from bnlab.verify.models.activations import Activations, Unavailable
-from bnlab.verify.models.audit import _bind as bind
+from bnlab.verify.models.activations import Activations
+from bnlab.verify.models.audit import bind
 from bnlab.verify.training.batches import Parameters, batches_of
 
 _MOST_STOPPED = 4096  # each holds a table of the graph's nodes

@@ -36,7 +36,7 @@ def recalibrate_module(
             yield partial(runner.stops, batch), sum(x.nbytes for x in feeding.tensors_of(batch).values())
 
     most_stopped = max(_MOST_THREADS // max(torch.get_num_threads(), 4), 1)
-    with torch.random.fork_rng(devices=[]):  # a DataLoader draws its seed from the global generator
+    with feeding.isolated():
         done = estimate(starts(), len(runner.wanted), exact, most_stopped)
     if not done:
         raise InputError(
@@ -70,7 +70,7 @@ class _Runner:
         self.wanted = [norm.name for norm in tracked if thaw or not norm.frozen]
         self.skipped = {norm.name for norm in tracked} - set(self.wanted)
         self.device = next(chain(result.parameters(), result.buffers()), torch.empty(0)).device
-        self.batches = 0
+        self.storages, self.batches = feeding.storages(result), 0
 
     def stops(self, batch: Batch) -> Stops:
         self.batches = max(self.batches, batch.number)
@@ -80,6 +80,14 @@ class _Runner:
         def run(pause: Callable[[Arrival], None]) -> None:
             def before(norm: Norm, x: Tensor) -> None:
                 if "mean" in norm.tensors and not norm.uses_batch and norm.name not in self.skipped:
+                    if (
+                        not {feeding.storage_of(norm.tensors[role]) for role in ("mean", "var")}
+                        <= self.storages
+                    ):
+                        raise InputError(
+                            f"Can't set the statistics of {norm.name!r}: the module computes or copies "
+                            "them. Pass its buffers themselves to batch_norm."
+                        )
                     pause((Stop(norm.name, norm.name, partial(_write, norm)), partial(_host, x, norm.axis)))
 
             with watch(replica, before, norms=norms):

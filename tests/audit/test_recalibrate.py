@@ -1,5 +1,6 @@
 import copy
 import threading
+from functools import partial
 
 import numpy as np
 import onnx
@@ -101,6 +102,20 @@ def test_frozen_layers_change_only_if_asked_or_alone():
         torch.testing.assert_close(frozen.running_mean, X.mean((0, 2, 3)))
 
 
+@pytest.mark.parametrize(
+    "wrap", [torch.fx.symbolic_trace, nn.DataParallel, partial(torch.compile, backend="eager")]
+)
+def test_wrapped_modules(wrap):
+    result = bnlab.recalibrate(wrap(nn.Sequential(nn.BatchNorm2d(3))), X.split(SIZES))
+    torch.testing.assert_close(next(result.buffers()), X.mean((0, 2, 3)))
+    assert bnlab.audit(result, X).ok
+
+
+class Copying(norms.Bare):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, *self.statistics.clone())
+
+
 def test_what_can_not_be_recalibrated_is_said():
     net, threads = Mixed(), threading.active_count()
     net.spare = nn.BatchNorm2d(1)
@@ -110,6 +125,7 @@ def test_what_can_not_be_recalibrated_is_said():
         (net, [X, X[:, :2]], "batch 2, where 'x' is"),
         (net, [X, X * torch.inf], "'first' is not finite"),
         (nn.BatchNorm2d(3).half(), (X * 100).half(), "overflow torch.float16"),
+        (Copying(3), X, "computes or copies them"),
         (nn.ReLU(), X, "Nothing was recalibrated"),
     ]:
         with pytest.raises(InputError, match=match):

@@ -47,7 +47,7 @@ def audit(source: Any, inputs: Any = None, module: Any = None, *, backend: str =
         raise InputError("Comparing with a module needs data to run both on. Pass inputs= too.")
     model = load(source)
     check_made_constants(model)
-    feeds = None if inputs is None else _bind(model.graph, inputs)
+    feeds = None if inputs is None else bind(model.graph, inputs)
     inferred = Inferred(model)
     constants = Constants(inferred)
     layers, findings = _list_layers(model, inferred, constants)
@@ -150,7 +150,7 @@ def _run(
     return outputs
 
 
-def _bind(graph: ir.Graph, inputs: Any) -> dict[ir.Value, Array]:
+def bind(graph: ir.Graph, inputs: Any) -> dict[ir.Value, Array]:
     from bnlab.codegen.signature import signature_of
     from bnlab.verify.comparing.compare import host_array
 

@@ -70,8 +70,7 @@ def _is_frozen(norm: Norm, module: torch.nn.Module) -> bool:
 
 
 def _measure(module: torch.nn.Module, inputs: Any, frozen: set[str]) -> Passes:
-    # A DataLoader draws its seed from the global generator, so it is read in here too.
-    with torch.random.fork_rng(devices=[]), np.errstate(all="ignore"):
+    with feeding.isolated(), np.errstate(all="ignore"):
         passes = Passes(module, frozen)
         total = len(inputs) if isinstance(inputs, Sized) and not hasattr(inputs, "ndim") else None
         batches = batches_of(inputs, feeding.parameters_of(module))
@@ -82,8 +81,7 @@ def _measure(module: torch.nn.Module, inputs: Any, frozen: set[str]) -> Passes:
 
 def _updates_in_eval(passes: Passes, layer: ModuleLayer) -> bool:
     norm = passes.seen[layer.name].norm
-    held = {buffer.untyped_storage().data_ptr() for buffer in passes.copy.buffers()}
-    return norm.updates and norm.tensors["mean"].untyped_storage().data_ptr() in held
+    return norm.updates and feeding.storage_of(norm.tensors["mean"]) in feeding.storages(passes.copy)
 
 
 def _ignores_eval(layer: ModuleLayer) -> Finding:

@@ -1,6 +1,8 @@
 """Calls a user's module on a batch."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from bnlab import torch_private
 from bnlab.errors import BnlabError, InputError
 from bnlab.runtime.arrays import from_numpy
 from bnlab.torch_modules import leaves, replace
@@ -29,6 +32,23 @@ def require_plain(module: torch.nn.Module) -> None:
             raise InputError(
                 f"The module's {name!r} has no values yet. Load its weights, or run a lazy module once."
             )
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """For running a copy, and for reading a DataLoader, which draws its seed from the global generator."""
+    with torch.random.fork_rng(devices=[]), torch_private.eagerly():
+        yield
+
+
+def storages(module: torch.nn.Module) -> set[int]:
+    """Where the tensors that a module holds lie. Statistics anywhere else are computed in each run."""
+    plain = (x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor))
+    return set(map(storage_of, chain(module.parameters(), module.buffers(), plain)))
+
+
+def storage_of(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr() if x.layout is torch.strided else 0
 
 
 def parameters_of(module: torch.nn.Module) -> Parameters:

@@ -131,11 +131,13 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
     foreign = max((each.fit.size for each in entries), default=_HEALTHY * 2)
     stale = [each for each in deep if each.excess > each.allowed(foreign)]
     # The weights of all layers have moved: the misfit doesn't fade with depth, as that of other data does.
-    early = float(np.median([each.excess for each in deep if each.early] or [0]))
     # A change of resolution looks alike, and grows with depth: 0.25 for ResNet-18 on 32 x 32.
     least = min(0.15 + 0.01 * len(measured), 0.3)
-    if not made_up and early > max(least, foreign * 0.4) and _is_smooth(entries):
-        stale = [each for each in trainable if each.excess > least]
+    early = [each for each in deep if each.early]
+    margin = 1 + max(len(early), 1) ** -0.5  # of noise: a median over many layers has less
+    typical = np.median([each.fit.size - margin * each.noise for each in early] or [0])
+    if not made_up and typical > max(least, foreign * 0.5) and _is_smooth(entries):
+        stale = [each for each in trainable if each.fit.size - margin * each.noise > least]
     if not (stale or made_up) and deep and all(map(_has_shrunk, trainable)):
         stale = trainable
     for each in stale:
@@ -151,7 +153,7 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
         return
     rest_fits = bool(deep) and all(each.fit.size - min(each.noise, _CLOSE) < _CLOSE for each in deep)
     # Normalisation undoes a change of scale or offset, and not a change of content.
-    rest = np.median([each.fit.size for each in deep if each.early] or [0])
+    rest = np.median([each.fit.size for each in early] or [0])
     rescaled = not made_up and first.excess > max(_OTHER_INPUTS, 6 * rest)
     if rescaled or (rest_fits and first.excess > 2 * _HEALTHY):
         yield first.layer.finding(
@@ -164,7 +166,7 @@ def _stale(measured: Sequence[_Measured], first_layer: ModuleLayer, made_up: boo
         )
         return
     doubtful = [each for each in deep if each.excess > _HEALTHY + foreign * _CARRIED["early"]]
-    if first.excess > _HEALTHY or early > _HEALTHY / 2:
+    if first.excess > _HEALTHY or typical > _HEALTHY / 2:
         doubtful = [each for each in trainable if each.early] or [first]
     if doubtful and not stale:
         worst = max(doubtful, key=lambda each: each.excess)
