@@ -121,7 +121,7 @@ def uniform_statistics(instances: Mapping[ir.Node, Layer]) -> Iterator[Finding]:
             "note" if initial and not others_are_real else "error",
             "placeholder_statistics",
             f"Every channel has mean {mean:g} and variance {var:g}{', the initial values,' * initial} though "
-            "the scale and bias were trained. These are placeholders, unless the scale and bias absorbed the "
+            "the scale and bias vary. These are placeholders, unless the scale and bias absorbed the "
             "statistics.",
             "Load the statistics with the weights, or estimate them with bnlab.recalibrate.",
         )

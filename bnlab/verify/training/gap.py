@@ -106,7 +106,7 @@ def examine(layers: Sequence[ModuleLayer], passes: Passes, explained: set[str | 
             continue
         if passes.is_random and seen.with_dropout.count:
             trained = Fit.of(layer, seen.with_dropout)
-            findings += _dropout(layer, fit, trained)
+            findings += _dropout(layer, fit, trained, passes.made_up)
             fit = min(fit, trained, key=lambda each: each.size)
         small_map = len(seen.shape) > 3 and max(seen.shape[2:]) < _SMALL_MAP
         early = index <= 1 or (index <= _EARLY * (len(layers) - 1) and not small_map)
@@ -250,11 +250,13 @@ def _uneven(layer: ModuleLayer, seen: Seen, batches: int) -> Iterator[Finding]:
         )
 
 
-def _dropout(layer: ModuleLayer, evaluated: Fit, trained: Fit) -> Iterator[Finding]:
+def _dropout(layer: ModuleLayer, evaluated: Fit, trained: Fit, made_up: bool) -> Iterator[Finding]:
     drop = float(np.median(trained.spread) - np.median(evaluated.spread))
     if drop > _DROPOUT["note"] and trained.size < evaluated.size / 2 and layer.mode != "frozen":
         yield layer.finding(
-            "error" if drop > _DROPOUT["error"] else "note",
+            "error"
+            if drop > _DROPOUT["error"] and trained.size < (_CLOSE if made_up else _HEALTHY)
+            else "note",
             "dropout_shift",
             "Dropout before it shifts the variance: its statistics fit the input with dropout on, and in "
             f"eval mode the variance is {np.exp(-2 * drop):.2g} times that.",
