@@ -3,6 +3,8 @@
 import copy
 import json
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -379,7 +381,21 @@ def test_memory_and_runs_do_not_grow_with_depth(monkeypatch):
     assert peak(40) < peak(8) + 4 * x.nbytes
 
 
-def test_a_compiled_model(monkeypatch, rng):
+@pytest.mark.slow
+def test_a_modules_peak_memory_does_not_grow_with_depth():
+    script = """
+import resource, torch, bnlab
+for depth in 8, 64:
+    blocks = ([torch.nn.Conv2d(8, 8, 1), torch.nn.BatchNorm2d(8), torch.nn.ReLU(True)] for _ in range(depth))
+    module = torch.nn.Sequential(*sum(blocks, [])).eval()
+    assert bnlab.diff(module, module, torch.randn(4, 8, 256, 256)).ok
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    shallow, deep = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert deep < 1.3 * shallow
+
+
+def test_a_compiled_model(rng):
     net = Net(("N", 4))
     model = net.add("Gemm", net.normal(4, 4)).random_bn(4, name="norm").model()
     x, compiled = rng.standard_normal((9, 4)), bnlab.compile(model, backend="cpu")

@@ -22,7 +22,7 @@ from bnlab.runtime.arrays import from_numpy, to_numpy
 from bnlab.torch_modules import cpu_copy, leaves, name_of, replace
 from bnlab.torch_private import uncompiled
 from bnlab.verify.comparing.compare import host_array
-from bnlab.verify.models.diff import torch_ops
+from bnlab.verify.models.diff import heap, torch_ops
 from bnlab.verify.models.diff.steps import Norm, Side, Step, Values
 
 _IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|and|or|xor))__|.*[^_]_")
@@ -141,6 +141,7 @@ class _Recorder(TorchFunctionMode):
         norm = _norm(layer) if layer else torch_ops.norm_of(func, args, kwargs)  # before it updates itself
         replay = _Replay(func, template, writes or bool(kwargs.get("inplace")), len(self.steps))
         result, made = replay.call(args, kwargs)
+        heap.note(sum(tensor.numel() * tensor.element_size() for tensor in made))
         if made:
             inputs = tuple(dict.fromkeys(value.name for value in leaves(template, _Value).values()))
             replay.writes |= bool(args) and result is args[0] and called not in torch_ops.UNCHANGED

@@ -12,6 +12,7 @@ from bnlab.dtypes import FLOATS, Array, DType
 from bnlab.peers import any_engine
 from bnlab.peers.any_engine import Unavailable
 from bnlab.peers.engines import Session
+from bnlab.verify.models.diff import heap
 
 Values = dict[str, Any]
 Engine = Callable[[onnx.ModelProto, Values], Session]
@@ -128,7 +129,9 @@ class Step:
         key = [(getattr(x, "dtype", None), getattr(x, "shape", None)) for x in feeds.values()]
         if self.session is None or self.session[0] != key:
             self.session = key, self.start(feeds)
-        return dict(zip(self.outputs, self.session[1](feeds), strict=True))
+        results = self.session[1](feeds)
+        heap.note(sum(getattr(result, "nbytes", 0) for result in results))
+        return dict(zip(self.outputs, results, strict=True))
 
 
 @dataclass(eq=False)
