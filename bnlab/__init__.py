@@ -11,6 +11,7 @@ from bnlab.errors import BnlabError
 __version__ = "0.1.0"
 
 _HOMES = {
+    "HostFunction": "bnlab.kernel",
     "Kernel": "bnlab.kernel",
     "audit": "bnlab.verify.models.audit",
     "batch_norm": "bnlab.functional",
@@ -29,6 +30,7 @@ _HOMES = {
     "generate": "bnlab.standalone",
     "get_num_threads": "bnlab.runtime.cpu.threads",
     "recalibrate": "bnlab.recalibration",
+    "run_cuda": "bnlab.kernel",
     "set_num_threads": "bnlab.runtime.cpu.threads",
     "update_running": "bnlab.functional",
 }

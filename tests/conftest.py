@@ -48,10 +48,10 @@ def rng():
     return np.random.default_rng(0)
 
 
-def _folder(variable, what):
+def _folder(variable, what, pattern="model.onnx"):
     if not (folder := os.environ.get(variable)):
         pytest.skip(f"{variable} does not name the folder of other projects' {what}")
-    assert any(Path(folder).rglob("model.onnx")), f"No model.onnx is under {variable}, {folder}"
+    assert any(Path(folder).rglob(pattern)), f"No {pattern} is under {variable}, {folder}"
     return Path(folder)
 
 
@@ -63,6 +63,11 @@ def onnx_files():
 @pytest.fixture(scope="session")
 def cnn_files():
     return _folder("BNLAB_CNN_FILES", "trained CNNs")
+
+
+@pytest.fixture(scope="session")
+def cuda_files():
+    return _folder("BNLAB_CUDA_FILES", "CUDA programs", "*.cu")
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ COMMANDS = {
     "generate": "Write standalone CUDA or C++ for an ONNX model.",
     "run": "Run an ONNX model on arrays from files.",
     "check": "Test a BatchNorm implementation and name the cause of a failure.",
+    "cuda": "Build and run a CUDA program, on a GPU or checked on the emulator.",
     "compare": "Compare two saved arrays.",
     "fixtures": "Write test inputs and expected outputs for another engine.",
     "misses": "Say which known faults a test would miss.",
@@ -55,11 +56,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     app.callback()(_options)
     chosen = next((word for word in arguments if not word.startswith("-")), None)
+    passed_on: list[str] = []  # the parser would not say which of the words came after the dashes
+    if chosen == "cuda" and "--" in arguments:
+        dashes = arguments.index("--")
+        arguments, passed_on = arguments[:dashes], arguments[dashes + 1 :]
     try:
         for name, summary in COMMANDS.items():
             command = import_module(f"bnlab.cli.{name}").command if name == chosen else lambda: None
             app.command(name, short_help=summary)(command)
-        app(arguments, prog_name="bnlab")
+        app(arguments, prog_name="bnlab", obj=passed_on)
     except (bnlab.BnlabError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

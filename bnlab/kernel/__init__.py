@@ -8,15 +8,17 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
-from bnlab.errors import BackendError, CompileError, InputError
+from bnlab.errors import BackendError, CompileError
 from bnlab.kernel import child
 from bnlab.kernel.accesses import Accesses
 from bnlab.kernel.arguments import Binding
+from bnlab.kernel.host_function import HostFunction
 from bnlab.kernel.job import Job, Outcome, State
+from bnlab.kernel.options import check_timeout, choose_backend
 from bnlab.kernel.profile import Occupancy, occupancy
+from bnlab.kernel.program import run_cuda
 from bnlab.runtime import backends
 from bnlab.runtime.emulator.limits import check_launch
 from bnlab.runtime.emulator.listing import Listing
@@ -25,7 +27,7 @@ from bnlab.runtime.emulator.signature import Parameter
 from bnlab.runtime.emulator.source import kernels, resolve
 from bnlab.show import Code, Displayable, Document, Text
 
-__all__ = ["Accesses", "Kernel", "Launch", "Parameter", "Source"]
+__all__ = ["Accesses", "HostFunction", "Kernel", "Launch", "Parameter", "Source", "run_cuda"]
 
 TIMEOUT = 10.0
 UNJUDGED = (
@@ -85,7 +87,7 @@ class Kernel(Displayable):
 
     def compile(self, backend: str | None = None) -> tuple[Parameter, ...]:
         """Compile now rather than at the first launch, and return the parameters."""
-        backend = _choose(backend)
+        backend = choose_backend(backend)
         if backend not in self._parameters:
             self._parameters[backend] = child.ask(backend, "parameters", self._text, self.name)
         return self._parameters[backend]
@@ -104,7 +106,7 @@ class Kernel(Displayable):
         `shared` is the size of `extern __shared__` memory, in bytes. `timeout` is in seconds: for the launch
         on a GPU, for each block on the emulator.
         """
-        backend = _choose(backend)
+        backend = choose_backend(backend)
         job, outcome = self._run(backend, grid, block, args, shared, timeout)
         return Launch(self.name, backend, job.grid, job.block, outcome.nvrtc)
 
@@ -154,11 +156,10 @@ class Kernel(Displayable):
         timed: bool = False,
     ) -> tuple[Job, Outcome]:
         grid, block = check_launch(self.name, grid, block, shared)
-        if not isinstance(timeout, Real) or not float(timeout) > 0:
-            raise InputError(f"timeout is a positive number of seconds, not {timeout!r}.")
+        timeout = check_timeout(timeout)
         binding = Binding(self.name, self.compile(backend), args)
         data = binding.memories, binding.arguments
-        job = Job(self._text, self.name, grid, block, int(shared), float(timeout), *data, record, timed)
+        job = Job(self._text, self.name, grid, block, int(shared), timeout, *data, record, timed)
         job.state = self._states.get(backend)
         outcome: Outcome = child.ask(backend, "launch", job)
         sys.stdout.write(outcome.printed)
@@ -175,11 +176,3 @@ class Kernel(Displayable):
         if outcome.findings.warning:
             warnings.warn(outcome.findings.warning, RuntimeWarning, stacklevel=3)
         return job, outcome
-
-
-def _choose(backend: str | None) -> str:
-    if backend is None or backend == "auto":
-        return backends.cuda_backend()
-    if backend not in ("cuda", "emulator"):
-        raise InputError(f'CUDA text runs on backend="cuda" or "emulator", not on {backend!r}.')
-    return backends.resolve(backend).name

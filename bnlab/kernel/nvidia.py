@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,13 +14,16 @@ from bnlab.runtime.cuda import nvcc, nvrtc
 from bnlab.runtime.emulator import portable, signature
 from bnlab.runtime.emulator.build import native
 from bnlab.runtime.emulator.declarations import declarations, needed
-from bnlab.runtime.emulator.diagnostics import explain
+from bnlab.runtime.emulator.diagnostics import explain, explain_link
+from bnlab.runtime.emulator.executable import is_cuda
 from bnlab.runtime.emulator.listing import Listing
 from bnlab.runtime.emulator.preprocess import Source, Unit, preprocess, stubs
 from bnlab.runtime.emulator.source import kernels
 
 # The parameters' codes come back inside a mangled name.
 _REPORT = "namespace bnlab { template <class Codes> __global__ void report() {} }\n"
+_VERDICT = "NVIDIA's compiler says so: the text would not run on a GPU."
+_LIBRARIES = ("cublas", "cublasLt", "cudnn", "cufft", "curand", "cusolver", "cusparse")  # linked if included
 _CODES = "bnlab::report<bnlab::Signature<decltype(&{})>::type>"
 
 
@@ -41,7 +45,7 @@ def build(
                 raise
             cubin, symbol, report = _by_nvcc(source, name, arch)
     except CompileError as error:
-        raise rejection(error, source, listing) from None
+        raise _rejection(error, source, listing) from None
     codes = [int(digits) for digits in re.findall(r"L[my](\d+)E", report)]
     names = kernels(unit).get(signature.plain(name), []) if unit else []
     return cubin, symbol, signature.decode(codes, names)
@@ -53,14 +57,68 @@ def accepts(unit: Unit, name: str) -> bool:
         if not (objection := _objection(unit, name)):
             return True
         headers = "".join(f"#include <{header}>\n" for header in unit.headers)
-        if headers and _objection(preprocess(headers + "__global__ void k() {}"), "k"):
+        if unit.lacks_a_library or (
+            headers and _objection(preprocess(headers + "__global__ void k() {}"), "k")
+        ):
             return False  # it lacks a header, or has another version's
     except BackendError:
         return False
-    raise CompileError(f"{objection}\nNVIDIA's compiler says so: the text would not run on a GPU.")
+    raise CompileError(f"{objection}\n{_VERDICT}")
 
 
-def nvcc_flags(source: Source) -> list[str]:
+def build_program(sources: Sequence[Source], arch: str) -> Path:
+    """An executable for a GPU."""
+    listing, key = Listing(), [arch, nvcc.version(nvcc.find())]
+    for source in sources:
+        listing.add(source.name, source.folder, source.padded)
+
+    def each_file(folder: Path, *options: str) -> Iterator[Path]:
+        for i, source in enumerate(sources):
+            file = folder / f"{i}{'.cu' if is_cuda(source) else Path(source.name).suffix}"
+            file.write_text(source.numbered, encoding="utf-8")
+            try:
+                nvcc.run([f"-arch={arch}", *_nvcc_flags(source), *options, file.name, "-o", f"{i}.o"], folder)
+            except CompileError as error:
+                raise _rejection(error, source, listing) from None
+            yield folder / f"{i}.o"
+
+    def link(path: Path) -> None:
+        objects = list(each_file(path.parent, "-O2", "-dc" if len(sources) > 1 else "-c"))
+        wanted = "\n".join(key)
+        libraries = [
+            f"-l{name}" for name in _LIBRARIES if re.search(rf"(?i)(?<!empty-headers)/{name}\w*\.h", wanted)
+        ]
+        try:
+            nvcc.run([f"-arch={arch}", *objects, *libraries, "-o", path.name], path.parent)
+        except CompileError as error:
+            raise CompileError(explain_link(str(error))) from None
+
+    with tempfile.TemporaryDirectory() as aside:  # the key holds every header, as nvcc finds it
+        key += (file.read_text(errors="replace") for file in each_file(Path(aside), "-E"))
+    return cached((*key, *(source.numbered for source in sources)), ".program", link)
+
+
+def accepts_program(source: Source, listing: Listing) -> bool:
+    """As `accepts`, by nvcc. `listing` has the files that the source includes."""
+
+    def judge(path: Path) -> None:
+        path.with_name("bnlab.cu").write_text(source.numbered, encoding="utf-8")
+        nvcc.run(["-arch=sm_80", *_nvcc_flags(source), "-ptx", "bnlab.cu", "-o", path.name], path.parent)
+
+    try:
+        cached(
+            (*(text for _, text in listing.files), *source.flags, nvcc.version(nvcc.find())), ".ptx", judge
+        )
+    except BackendError:
+        return False
+    except CompileError as error:
+        if preprocess(source).lacks_a_library:  # which nvcc may lack too
+            return False
+        raise CompileError(f"{_rejection(error, source, listing)}\n{_VERDICT}") from None
+    return True
+
+
+def _nvcc_flags(source: Source) -> list[str]:
     # nvcc splits an option's value at commas, and hands it to a shell. Last come the empty headers, for a
     # library that is included but neither used nor installed.
     flags = [f"-I{source.folder}", *source.flags]
@@ -68,7 +126,7 @@ def nvcc_flags(source: Source) -> list[str]:
     return [word for flag in quoted for word in ("-Xcompiler", re.sub(r'[\\,"]', r"\\\g<0>", flag))]
 
 
-def rejection(error: CompileError, source: Source, listing: Listing) -> CompileError:
+def _rejection(error: CompileError, source: Source, listing: Listing) -> CompileError:
     return CompileError(explain(listing.renumbered(str(error), source.folder), listing, emulated=False))
 
 
@@ -87,7 +145,7 @@ def _by_nvcc(source: Source, name: str, arch: str) -> tuple[bytes, str, str]:
         folder = Path(aside)
         text += f"__device__ void* bnlab_entry[] = {{{pointers}}};\n"
         (folder / "bnlab.cu").write_text(text, encoding="utf-8")
-        nvcc.run([f"-arch={arch}", *nvcc_flags(source), "-cubin", "--keep", "bnlab.cu"], folder)
+        nvcc.run([f"-arch={arch}", *_nvcc_flags(source), "-cubin", "--keep", "bnlab.cu"], folder)
         ptx = (folder / "bnlab.ptx").read_text(errors="replace")
         (symbol, report), *_ = re.findall(r"bnlab_entry\[2\] = \{(\S+), (\S+)\}", ptx)
         return (folder / "bnlab.cubin").read_bytes(), symbol, report

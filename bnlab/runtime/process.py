@@ -1,4 +1,4 @@
-"""A child Python process, for code that may crash or hang. Both sides exchange pickles over pipes.
+"""Child processes, for code that may crash or hang: a Python that exchanges pickles over pipes, or a program.
 
 It imports only the standard library, so that a child starts fast.
 """
@@ -6,11 +6,12 @@ It imports only the standard library, so that a child starts fast.
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -78,6 +79,22 @@ class Child:
         self.process.returncode = 0
         for pipe in (self.process.stdin, self.process.stdout):
             pipe.raw.close()  # without a flush: the buffer may hold half a request
+
+
+@contextmanager
+def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program. Neither it nor what it starts outlives the block, even if this process is killed."""
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            # The guard's input closes when this process ends, however it does.
+            guard = ["/bin/sh", "-c", f"read line; kill -9 -{process.pid}"]
+            with subprocess.Popen(
+                guard, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+            ):
+                yield process
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def connect_to_parent() -> tuple[Iterator[Any], Callable[[Any], None]]:

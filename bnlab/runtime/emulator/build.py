@@ -31,7 +31,6 @@ _SHADOW = 0x7FFF8000
 _COMMON = ("-fvisibility=hidden", "-fno-strict-aliasing")
 _CUDA = (*_COMMON, "-fwrapv", "-fsigned-char", "-fno-math-errno", "-fno-threadsafe-statics", f"-I{SHIPPED}")
 _NAMESPACES = {"thrust": "thrust", "cub": "cub", "mma.h": "nvcuda", "cute": "cute", "ATen": "at"}
-PRELUDE = ("abi.h", "signature.h", "cuda.h", "math.h", "intrinsics.h")
 CHECKER = ("scheduler", "order", "races", "locals", "memory", "lockstep", "requests", "hooks", "watchdog")
 _WATCHED = ("-DEMU_CHECKED", "-g1", "-gdwarf-4")  # with DWARF 5, addr2line 2.40 names the wrong file
 _UNDEFINED = "alignment,shift-exponent,float-cast-overflow,integer-divide-by-zero,return"
@@ -84,14 +83,16 @@ def as_cpp(unit: Unit, code: str, flavour: Flavour, host: bool = False) -> str:
     return translate(instrument(code) if flavour == "checked" else code, unit.listing, host)
 
 
-def assemble(unit: Unit, cpp: str, prelude: Sequence[str] = PRELUDE) -> str:
-    """The whole translation unit."""
+def assemble(unit: Unit, cpp: str, cuda: bool = True) -> str:
+    """The whole translation unit. Without `cuda` it has no device functions, as a .cpp file has none."""
     shipped = [name for name in unit.headers if (SHIPPED / name).is_file()]
     tops = {name.split("/")[0] for name in unit.headers}
     return "\n".join([
         unit.system[0],
         f'# 1 "prelude"\n{"#define EMU_HOSTED" * unit.hosted}',
-        native(*prelude),
+        native("abi.h", "signature.h", "cuda.h"),
+        native("math.h", "intrinsics.h") if cuda or shipped else "",
+        native("host.h", "runtime.h") if unit.hosted else "",
         portable.prelude(cpp, types=not unit.hosted),
         *(f"#include <{name}>  // {_shipped_version()}" for name in shipped),
         # So that `using namespace thrust;` is as harmless as the header is.
@@ -180,6 +181,7 @@ def _scheduler() -> list[str]:
 
 def runtime(*files: str) -> list[str]:
     """The linker's arguments for a library of these native files, which starts with the checker."""
-    macros = "-DEMU_CHECKED", f"-DEMU_SHADOW={_SHADOW}", f"-DEMU_MAX_RECORDS={MAX_RECORDS}"
+    macros: tuple[str, ...] = "-DEMU_CHECKED", f"-DEMU_SHADOW={_SHADOW}", f"-DEMU_MAX_RECORDS={MAX_RECORDS}"
+    macros += (f"-DEMU_FILLS_LOCALS={FILLS_LOCALS:d}",)
     text = native("abi.h", *(file if "." in file else f"{file}.cpp" for file in files))
     return cxx.dependency(files[-1], text, ("-O2", "-fno-exceptions", *macros, *_COMMON), ["-ldl"])

@@ -28,6 +28,11 @@ class Buffer:
     itemsize: int
     skew: int  # how far its start lies past an aligned address
 
+    @staticmethod
+    def of(facts: faults.Fault) -> "Buffer":
+        name = facts.text.decode(errors="replace")
+        return Buffer(name, facts.space == faults.SHARED, facts.extent, facts.item, facts.skew)
+
 
 @dataclass
 class Findings:
@@ -123,6 +128,5 @@ class CheckedModule(Module):
     def _buffers(self) -> list[Buffer]:
         facts, buffers = faults.Fault(), list[Buffer]()
         while self.library.emu_region(len(buffers), ctypes.byref(facts)):
-            name = facts.text.decode(errors="replace")
-            buffers.append(Buffer(name, facts.space == faults.SHARED, facts.extent, facts.item, facts.skew))
+            buffers.append(Buffer.of(facts))
         return buffers

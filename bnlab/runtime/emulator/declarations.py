@@ -19,6 +19,7 @@ from bnlab.runtime.emulator.lexical import (
 )
 
 _SCOPE = re.compile(r"\s*(?:(?:inline\s+)?namespace\b\s*([\w:\s]*)|extern\s*)")
+_ERASED = re.compile(r"(?m)^(?!# \d|#system |#pragma (?:pack|GCC [dv])).+")
 _TYPE_WORDS = r"void|bool|char|short|int|long|signed|unsigned|float|double"
 _QUALIFIERS = r"const|volatile|struct|class|enum|typename|__restrict__|__restrict|__grid_constant__"
 
@@ -83,17 +84,11 @@ def needed(text: str, roots: Iterable[str], host: bool) -> set[Declaration]:
     return found | set(by_name[""])
 
 
-def without(text: str, unwanted: Iterable[Declaration]) -> str:
-    """Line markers and system headers stay."""
-
-    def erased(each: Declaration) -> str:
-        return re.sub(
-            r"(?m)^(?!# \d|#system |#pragma (?:pack|GCC [dv])).+",
-            lambda m: blank(m[0]),
-            text[each.start : each.end],
-        )
-
-    return edited(text, [(each.start, each.end, erased(each)) for each in unwanted])
+def only(text: str, roots: Iterable[str], host: bool) -> str:
+    """`text` with what is not `needed` blanked. Line markers and system headers stay."""
+    unwanted = set(declarations(text)) - needed(text, roots, host)
+    spans = ((each.start, each.end) for each in unwanted)
+    return edited(text, [(a, b, _ERASED.sub(lambda match: blank(match[0]), text[a:b])) for a, b in spans])
 
 
 def _scan(code: str) -> Iterator[Declaration]:

@@ -2,7 +2,6 @@
 
 import re
 
-from bnlab.errors import CompileError
 from bnlab.runtime.emulator.lexical import device_bodies, statements
 from bnlab.runtime.emulator.listing import FILE, Listing, number_at
 
@@ -50,19 +49,15 @@ _UNDECLARED = re.compile(
 )
 
 
-def refuse_device_code(text: str, listing: Listing) -> None:
-    """Raises for the first thing in a device function that the emulator lacks."""
+def device_refusal(text: str, listing: Listing) -> str:
+    """Of the first thing in a device function that the emulator lacks, if there is one."""
     code = statements(text)
     for body in device_bodies(code):
         for pattern, lack in _ON_THE_DEVICE.items():
             for match in re.compile(pattern).finditer(text, body.start, body.stop):
                 if code[match.start()] != " ":
-                    raise CompileError(_refusal(match[0], lack, number_at(text, match.start()), listing))
-
-
-def looks_unsupported(code: str) -> bool:
-    names = "|".join(_UNKNOWN).replace("|at|", "|")  # too common a word
-    return bool(re.search("|".join([rf"\b(?:{names})\b", *list(_ON_THE_DEVICE)[:-1]]), code))
+                    return _refusal(match[0], lack, number_at(text, match.start()), listing)
+    return ""
 
 
 def explain(log: str, listing: Listing, emulated: bool = True) -> str:
@@ -107,3 +102,13 @@ def _refusal(what: str, lack: tuple[str, str], number: int, listing: Listing) ->
         f"{name}:{line}: `{what}`: the emulator does not support {lack[0]}. {lack[1]}, {_ON_A_GPU}.\n"
         f"  line {line} | {text}"
     )
+
+
+def explain_link(log: str) -> str:
+    missing = dict.fromkeys(re.findall(r"undefined (?:reference to|symbol:) [`']?([^'\n]+)", log))
+    if "main" in missing:
+        return "The program has no `main`. Add one, or run a kernel of it with bnlab.Kernel."
+    if missing:
+        names = ", ".join(f"`{name}`" for name in list(missing)[:4])
+        return f"The program does not link: nothing defines {names}. Name every file of the program."
+    return f"The program does not link:\n{log.strip()}"

@@ -4,6 +4,7 @@ import ctypes
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +52,7 @@ _SIMPLE = {
     "timeout": (
         "Timeout in {kernel}: {who} was still running when the block's time ran out. "
         "Look for an endless loop, "
-        "or a wait for a thread that has not run yet; if the block is just slow, pass a larger timeout=."
+        "or a wait for a thread that has not run yet; if the block is just slow, pass a larger timeout."
     ),
     "mask": (
         "Bad warp mask in {kernel}: {who} calls a _sync function with mask {count:#010x}, "
@@ -65,6 +66,12 @@ _SIMPLE = {
         f"Illegal launch of {{kernel}}: it uses {{count}} bytes of shared memory, "
         f"and a block has {MAX_SHARED}."
     ),
+    "host pointer": (
+        "Host pointer in {kernel}: {who} {verb} the host's memory, which a GPU can't reach. Pass what "
+        "cudaMalloc or cudaMallocManaged gave, also in a struct's members. Name a __device__ variable in the "
+        "kernel itself."
+    ),
+    "freed": "Use after free in {kernel}: {who} {verb} memory that has been freed. Free it later.",
     "memory": "The emulator ran out of memory in {kernel}. Launch it on smaller arrays.",
     "absent lane": (
         "Undefined value in {kernel}: {who} shuffles from lane {count}, "
@@ -109,20 +116,21 @@ class Story:
     listing: Listing
     cpp: str  # the text as it was compiled
     library: Path
+    callers: Sequence[int] = ()  # sites, the innermost first, for a fault in a library's function
 
     def tell(self) -> str:
         fault = self.fault
         kind, self.text = fault.kind.decode(), fault.text.decode(errors="replace")
         self.where = self.listing.label(fault.line)
         self.who = self._thread(fault.block, fault.thread)
-        line, other = lines_at(self.library, [fault.site, fault.other_site])
-        line, other = line or fault.line, other or fault.other_line
+        line, other, *callers = lines_at(self.library, [fault.site, fault.other_site, *self.callers])
+        line, other = line or fault.line or next(filter(None, callers), 0), other or fault.other_line
         if kind in _SIMPLE:
             words = {"kernel": self.kernel, "who": self.who, "text": self.text, "verb": _VERBS[fault.access]}
             message = _SIMPLE[kind].format(**words, count=fault.count, fault=fault)
             line, other = other or line, 0  # a signal's own instruction, or else the last access
         else:
-            message = getattr(self, f"_{kind}")()
+            message = getattr(self, f"_{kind.replace(' ', '_')}")()
         return self.listing.quote(message, {line, other})
 
     def _thread(self, block: int, thread: int) -> str:
@@ -149,7 +157,7 @@ class Story:
         if fault.offset > fault.extent + 2**31:
             remedy = "An unsigned index, such as threadIdx.x - 1, has gone below zero."
         elif not fault.extent:
-            remedy = "If it is `extern __shared__`, give its size in bytes as shared=."
+            remedy = "If it is `extern __shared__`, give its size in bytes: shared=, or third in <<<>>>."
         size = f"{fault.extent // fault.item} elements ({fault.extent} bytes)"
         if fault.space >= VARIABLE:
             size, remedy = f"{fault.extent} bytes", "Guard the index, or make the array larger."
@@ -227,6 +235,13 @@ class Story:
         )
 
     _gap = _unwritten
+
+    def _unset_memory(self) -> str:
+        return (
+            f"Uninitialised device memory in {self.kernel}: {self.who} {_VERBS[self.fault.access]} "
+            f"{self._element()}, which nothing has written. cudaMalloc does not clear memory: copy to it, or "
+            "call cudaMemset, for all of its size."
+        )
 
     def _absent(self) -> str:
         fault = self.fault

@@ -14,7 +14,7 @@ import numpy as np
 from bnlab.errors import CompileError, InputError, KernelError
 from bnlab.runtime.emulator import faults, signature
 from bnlab.runtime.emulator.build import Flavour, as_cpp, build
-from bnlab.runtime.emulator.declarations import declarations, needed, without
+from bnlab.runtime.emulator.declarations import only
 from bnlab.runtime.emulator.limits import Dim3, check_launch
 from bnlab.runtime.emulator.preprocess import Source, Unit, preprocess
 from bnlab.runtime.emulator.source import kernels
@@ -41,8 +41,7 @@ class Module:
         self.unit = unit = preprocess(source)
         names, self.code = kernels(unit), unit.text
         if entries:  # the rest may be host code, or use what the emulator lacks
-            wanted = needed(unit.text, re.findall(r"\w+", " ".join(entries)), host=False)
-            self.code = without(unit.text, set(declarations(unit.text)) - wanted)
+            self.code = only(unit.text, re.findall(r"\w+", " ".join(entries)), host=False)
         entries = entries or list(names)
         self.cpp = as_cpp(unit, self.code, self.flavour)
         self.path = build(unit, self.cpp, entries, self.flavour)

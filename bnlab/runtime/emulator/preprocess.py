@@ -51,6 +51,7 @@ _MARKER = re.compile(r'(?m)^# (\d+) "(.*)"([ \d]*)\n')
 _MISSING = re.compile(
     r"error: (?:no include path in which to search for (\S+)|(\S+): No such file|'(\S+)' file not found)"
 )
+_HOSTED = re.compile(r"\bstd\s*::|namespace\s+std\b|cuda[A-Z]|<<<")
 _SYSTEM = re.compile(r"(?m)^#system (\d+)$")
 
 
@@ -64,6 +65,7 @@ class Source:
     include: Sequence[str] = ()
     define: Sequence[str] = ()
     folder: str = field(default_factory=os.getcwd)  # where #include "..." looks first
+    around: tuple[str, str] = ("", "")  # code of ours, before and after
 
     def __post_init__(self) -> None:
         include, define = _many(self.include), _many(self.define)
@@ -102,7 +104,7 @@ class Source:
     @property
     def numbered(self) -> str:
         name = re.sub(r'["\\]', r"\\\g<0>", self.name).replace("\n", r"\n")
-        return f'#line {self.first_line} "{name}"\n{self.text}\n\n'
+        return f'{self.around[0]}#line {self.first_line} "{name}"\n{self.text}\n\n{self.around[1]}'
 
     @property
     def flags(self) -> list[str]:
@@ -120,6 +122,11 @@ class Unit:
     hosted: bool  # it has the C and C++ libraries. Kernels that need neither compile much faster without
     listing: Listing = field(compare=False)
 
+    @property
+    def lacks_a_library(self) -> bool:
+        """Whether it includes a library that the emulator leaves empty."""
+        return any(_LIBRARY.fullmatch(name) and not (SHIPPED / name).exists() for name in self.headers)
+
     def with_system(self, text: str) -> str:
         return _SYSTEM.sub(lambda match: self.system[int(match[1])], text)
 
@@ -132,7 +139,7 @@ def preprocess(given: str | Source | Unit) -> Unit:
     result = _run(source, hosted=False)
     if not result.returncode:
         unit = _split(source, result, Listing(), hosted=False)
-        if "std" not in unit.text or not re.search(r"\bstd\s*(?:::|;)", code_of(unit.text)):
+        if not _HOSTED.search(unit.text) or not _HOSTED.search(code_of(unit.text)):
             return unit
     return preprocess_hosted(source, Listing())
 
@@ -171,7 +178,7 @@ def _many(given: object) -> tuple[str, ...]:
 
 def _run(source: Source, hosted: bool, cuda: bool = True) -> subprocess.CompletedProcess[str]:
     compiler, folder = cxx.compiler(), stubs()
-    macros = [*_VERSION.split(), *(_NVCC.split() if cuda else [])]
+    macros = ["__BNLAB_EMULATOR__", *_VERSION.split(), *(_NVCC.split() if cuda else [])]
     macros += [f"__{word}__=__{word}__" for word in _KEYWORDS.split()]
     # The toolkit's own folder would put NVIDIA's headers before the emulator's.
     own = replace(source, include=[i for i in source.include if not Path(i, "cuda_runtime.h").exists()])
@@ -214,6 +221,8 @@ def _split(source: Source, result: subprocess.CompletedProcess[str], listing: Li
                 own.append(f"#system {len(system)}\n")
                 system.append([])
             system[-1].append(f'# {line} "{quoted}" 3\n{text}')
+        elif name == "entry":  # ours
+            own.append(f'# {line} "entry"\n{text}')
         elif name == source.name or not name.startswith("<"):  # <stdin>, <built-in>
             number = listing.number(name, source.folder, int(line))
             if text.strip() or not own:

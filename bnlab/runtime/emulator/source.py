@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from bnlab.errors import CompileError, InputError
 from bnlab.runtime.emulator.declarations import Declaration, declarations
-from bnlab.runtime.emulator.diagnostics import refuse_device_code
+from bnlab.runtime.emulator.diagnostics import device_refusal
 from bnlab.runtime.emulator.lexical import (
     Edit,
     closing,
@@ -63,11 +63,17 @@ def _parameter_names(functions: Iterable[Declaration]) -> dict[str, list[str]]:
 
 def translate(text: str, listing: Listing, host: bool = False) -> str:
     """With `host`, the text launches its kernels itself."""
-    refuse_device_code(text, listing)
+    if refusal := device_refusal(text, listing):
+        raise CompileError(refusal)
     code = statements(text)
-    edits = [*_shared_variables(text, code, listing), *_launch_bounds(code), *_library_calls(code)]
+    edits = [
+        *_shared_variables(text, code, listing),
+        *_launch_bounds(code),
+        *_library_calls(code),
+        *_launches(code),
+    ]
     if host:
-        edits += [*_launches(code), *_launchers(text), *_managed_variables(text)]
+        edits += [*_launchers(text), *_managed_variables(text)]
     return edited(text, edits)
 
 
@@ -135,7 +141,7 @@ def _callee(code: str, end: int) -> int:
     while True:
         at += len(backwards[at:]) - len(backwards[at:].lstrip())
         if pair := {">": "><", "]": "][", ")": ")("}.get(backwards[at : at + 1]):
-            searched = outline(backwards[at:], [")("]) if pair == "><" else backwards[at:]
+            searched = outline(backwards[at:], [")("]).replace("<<", "  ") if pair == "><" else backwards[at:]
             at += closing(searched, 1, pair) + 1
             name = re.match(r"\s*(\w+)", backwards[at:])
             if pair == ")(" and (not name or name[1][::-1] in ("else", "do", "return")):

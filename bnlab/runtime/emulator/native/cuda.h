@@ -22,8 +22,8 @@ namespace emu {
 // Constant, as each thread sees them. NVIDIA's compiler does not know warpSize until the launch either.
 EMU_EXPORT extern const Position position;
 EMU_EXPORT extern const int warpSize;
-constexpr const uint3 &threadIdx = position.threadIdx, &blockIdx = position.blockIdx;
-constexpr const dim3 &blockDim = position.blockDim, &gridDim = position.gridDim;
+static constexpr const uint3 &threadIdx = position.threadIdx, &blockIdx = position.blockIdx;
+static constexpr const dim3 &blockDim = position.blockDim, &gridDim = position.gridDim;
 
 template <class T> struct Element { typedef T type; };
 template <class T> struct Element<T[]> : Element<T> {};
@@ -68,7 +68,7 @@ using emu::blockDim, emu::blockIdx, emu::gridDim, emu::threadIdx, emu::warpSize;
 #define EMU_VAR(name) emu_var_##name
 #define EMU_ITEM(T) sizeof(typename emu::Element<T>::type)
 extern "C" {
-EMU_EXPORT emu::Label emu_label = {"dynamic shared memory", 1};
+EMU_EXPORT __attribute__((weak)) emu::Label emu_label = {"dynamic shared memory", 1};
 }
 #define EMU_DYNAMIC(name)                                                                      \
   const int emu_named_##name = emu::name_dynamic(&emu_label, #name, EMU_ITEM(emu_var_##name)); \

@@ -10,9 +10,11 @@ static struct Calls {
   const void* open[MAX_DEPTH];  // return addresses
 } calls[MAX_THREADS];
 
-Loop::Loop() : outer(calls[me].iterations) { calls[me].iterations = (outer + 1) * 0x9e3779b97f4a7c15; }
-Loop::~Loop() { calls[me].iterations = outer; }
-bool Loop::iterate() { return calls[me].iterations++, false; }
+Loop::Loop() : outer(calls[me].iterations) {
+  if (on_device()) calls[me].iterations = (outer + 1) * 0x9e3779b97f4a7c15;
+}
+Loop::~Loop() { if (on_device()) calls[me].iterations = outer; }
+bool Loop::iterate() { return on_device() && (calls[me].iterations++, false); }
 
 // GCC copies a struct in an implicit member function, whose accesses belong to the line that calls it.
 static List<size_t> copy_functions;  // their offsets in the kernel's library
@@ -36,7 +38,7 @@ static void on_arrival() {
 
 // A volatile load may be a spin-wait.
 static inline void before_volatile(const void* address, Access how) {
-  if (how == READ && !is_local(address)) spin(threads[me].volatile_reads);
+  if (how == READ && !is_local(address) && on_device()) spin(threads[me].volatile_reads);
 }
 
 #ifdef __clang__
@@ -88,7 +90,9 @@ struct Type {
 struct Mismatch { Place place; Type* type; unsigned char log_alignment, use; };
 struct Operands { Place place; Type *left, *right; };
 
-[[noreturn]] static void undefined(const char* kind, const char* text, const Place& place, const void* return_address) {
+// Host code goes on, as it would with no checks.
+static void undefined(const char* kind, const char* text, const Place& place, const void* return_address) {
+  if (!on_device()) return;
   emu_fault.site = site_of(return_address);
   stop(kind, text, place.line, place.column);
 }
@@ -97,6 +101,7 @@ extern "C" {
 EMU_EXPORT void emu_copy_functions(size_t* offsets, size_t n) { copy_functions = {offsets, n}; }
 
 EMU_EXPORT void __cyg_profile_func_enter(char* function, void* return_address) {
+  if (!on_device()) return;
   Calls& mine = calls[me];
   if (mine.depth < MAX_DEPTH) mine.open[mine.depth] = return_address;
   for (size_t offset : copy_functions)
@@ -104,7 +109,7 @@ EMU_EXPORT void __cyg_profile_func_enter(char* function, void* return_address) {
   mine.depth++;
   measure_frame((char*)__builtin_frame_address(0));
 }
-EMU_EXPORT void __cyg_profile_func_exit(void*, void*) { calls[me].depth--, copy_caller = 0; }
+EMU_EXPORT void __cyg_profile_func_exit(void*, void*) { if (on_device()) calls[me].depth--, copy_caller = 0; }
 
 #define HOOK(name, handler, how, bytes, ...) \
   EMU_EXPORT void name(void* address, ##__VA_ARGS__) { handler(address, bytes, how, CALLER); }
@@ -130,9 +135,28 @@ EMU_EXPORT void __asan_register_globals(const Global* globals, size_t n) {
 #define IGNORE(name) EMU_EXPORT void name() {}
 IGNORE(__asan_init) IGNORE(__asan_unregister_globals) IGNORE(__asan_handle_no_return)
 IGNORE(__asan_before_dynamic_init) IGNORE(__asan_after_dynamic_init) IGNORE(__tsan_init) IGNORE(__tsan_vptr_update)
-IGNORE(__tsan_vptr_read)
+IGNORE(__tsan_vptr_read) IGNORE(__asan_alloca_poison) IGNORE(__asan_allocas_unpoison)
+IGNORE(__asan_poison_stack_memory) IGNORE(__asan_unpoison_stack_memory)
+
+// The C++ library's atomics, as in a std::shared_ptr. Only host code has them.
+#define UPDATE(bits, T, name, builtin) \
+  EMU_EXPORT T __tsan_atomic##bits##_##name(T* at, T value, int) { return builtin(at, value, __ATOMIC_SEQ_CST); }
+#define FETCH(bits, T, name) UPDATE(bits, T, fetch_##name, __atomic_fetch_##name)
+#define SWAP(bits, T, name) \
+  EMU_EXPORT bool __tsan_atomic##bits##_compare_exchange_##name(T* at, T* old, T value, int, int) { \
+    return __atomic_compare_exchange_n(at, old, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);  \
+  }
+#define ATOMICS(bits, T)                                                                                               \
+  EMU_EXPORT T __tsan_atomic##bits##_load(T* at, int) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }                \
+  UPDATE(bits, T, store, __atomic_exchange_n) UPDATE(bits, T, exchange, __atomic_exchange_n)                           \
+  FETCH(bits, T, add) FETCH(bits, T, sub) FETCH(bits, T, and) FETCH(bits, T, or) FETCH(bits, T, xor) FETCH(bits, T, nand) \
+  SWAP(bits, T, strong) SWAP(bits, T, weak)
+ATOMICS(8, unsigned char) ATOMICS(16, unsigned short) ATOMICS(32, unsigned) ATOMICS(64, u64)
+EMU_EXPORT void __tsan_atomic_thread_fence(int) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+IGNORE(__tsan_atomic_signal_fence)
 
 EMU_EXPORT void __ubsan_handle_type_mismatch_v1(Mismatch* what, char* address) {
+  if (!on_device()) return;
   emu_fault.count = 1 << what->log_alignment;
   bad_address("alignment", address, 0, READ, site_of(CALLER));
 }
@@ -151,6 +175,6 @@ EMU_EXPORT void __ubsan_handle_float_cast_overflow(Operands* what, u64 raw) {
   undefined("cast", text, what->place, CALLER);
 }
 EMU_EXPORT void __ubsan_handle_divrem_overflow(Place* place, u64, u64) { undefined("division", "", *place, CALLER); }
-EMU_EXPORT void __ubsan_handle_missing_return(Place* place) { undefined("return", "", *place, CALLER); }
+EMU_EXPORT void __ubsan_handle_missing_return(Place* place) { undefined("return", "", *place, CALLER), stop("return", "", 0, 0); }
 }
 }  // namespace emu

@@ -4,10 +4,12 @@
 // A hash table keeps the size of each function's frame, less than 0 as the stack grows down. 0 is "not yet known".
 extern "C" {
 __attribute__((used)) long emu_frames[512], *emu_frame = emu_frames;
-__attribute__((used)) char *emu_frame_top, emu_garbage[16];
+__attribute__((used)) char *emu_frame_top, emu_garbage[16], *emu_stacks;
+__attribute__((used)) size_t emu_stack_bytes;
 }
 #if defined(__x86_64__) && defined(__linux__)
 asm(".text\n.globl __fentry__\n.type __fentry__, @function\n__fentry__:\n"
+    "mov %rsp, %r10\n sub emu_stacks(%rip), %r10\n cmp emu_stack_bytes(%rip), %r10\n jb 3f\n ret\n3:\n"  // host code
     "mov (%rsp), %r10\n and $0xff8, %r10\n lea emu_frames(%rip), %r11\n add %r10, %r11\n"
     "mov %r11, emu_frame(%rip)\n mov %rsp, emu_frame_top(%rip)\n"
     "mov (%r11), %r10\n test %r10, %r10\n jnz 1f\n mov $-16384, %r10\n movq $-32, (%r11)\n"
@@ -45,6 +47,7 @@ static inline signed char* shadow(const char* address) {
 static bool clear_shadow() {
   static char* mapped;
   if (!reserve_stacks()) return false;
+  emu_stacks = stacks, emu_stack_bytes = MAX_THREADS * stack_size;
   if (mapped && !shadow_marked) return true;
   const size_t bytes = MAX_THREADS * stack_size / 8 + STACK_GUARD, start = (size_t(stacks) >> 3) + EMU_SHADOW;
   if (mapped) munmap(mapped, bytes);
@@ -59,9 +62,8 @@ static bool clear_shadow() {
 }
 
 // The variable nearest to `address`. A frame starts with the magic and "count (offset size length name:line)...".
-static Region local_near(char* address) {
+static Region local_near(char* address, const char* low) {
   Region best = {address, 0, 1, 0, 0, LOCAL, "a local variable"};
-  const char* const low = threads[me].stack_low;
   char* frame = (char*)(size_t(address) & -8);
   while (frame > low && !(*shadow(frame) == FRAME_START && *(size_t*)frame == FRAME_MAGIC)) frame -= 8;
   if (frame <= low) return best;

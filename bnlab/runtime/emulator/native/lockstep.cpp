@@ -183,7 +183,7 @@ static void forget_traces() {
 // What -fsanitize-coverage calls: at the start of each basic block, and before each comparison.
 extern "C" {
 EMU_EXPORT void __sanitizer_cov_trace_pc() {
-  if (purpose != RECORD || !host) return;
+  if (purpose != RECORD || !on_device()) return;
   void** frame = *(void***)__builtin_frame_address(0);  // a frame holds its caller's frame, and its return address
   if (!lanes[me].last) lanes[me].first_frame = frame;
   u64 callers = 0;
@@ -193,7 +193,7 @@ EMU_EXPORT void __sanitizer_cov_trace_pc() {
 }
 #define EMU_TEST(name)                                                                                   \
   EMU_EXPORT void __sanitizer_cov_trace_##name() {                                                       \
-    if (purpose == RECORD && host) nodes[lanes[me].last].test = site_of(__builtin_return_address(0));    \
+    if (purpose == RECORD && on_device()) nodes[lanes[me].last].test = site_of(__builtin_return_address(0)); \
   }
 #define EMU_TESTS(n) EMU_TEST(cmp##n) EMU_TEST(const_cmp##n)
 EMU_TESTS(1) EMU_TESTS(2) EMU_TESTS(4) EMU_TESTS(8) EMU_TEST(cmpf) EMU_TEST(cmpd) EMU_TEST(switch)

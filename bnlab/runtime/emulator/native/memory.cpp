@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 
 namespace emu {
-enum Purpose { CHECK, REVERSE, RECORD, RUN };  // of a run: see checked.py
+enum Purpose { CHECK, REVERSE, RECORD, RUN, REPEAT };  // of a run: see checked.py. REPEAT only follows writes
 enum Qualifier { PLAIN, BLOCK_SCOPE, VOLATILE, LOOSE };  // of an access. LOOSE: see Step
 struct Record { long long block, offset; int thread, region, bytes, access, site, line; };
 
@@ -19,6 +19,7 @@ static char* library;
 static List<Record> records;
 static size_t record_limit = EMU_MAX_RECORDS;  // later accesses are only counted
 static unsigned last_site;
+static void (*owned_access)(Region&, size_t offset, size_t bytes, Access how, unsigned site);  // see launch.cpp
 
 static void trace_access(int region, size_t offset, size_t bytes, Access how, unsigned site, bool loose);
 static void replay_finished(), forget_requests();
@@ -59,7 +60,7 @@ static unsigned site_of(const void* return_address) { return (char*)return_addre
 [[noreturn]] static void bad_address(const char* kind, char* address, size_t bytes, Access how, unsigned site) {
   Region local, *region = nearest(address);
   for (size_t item = 1; !region && item <= 16; item *= 2) region = nearest(address - (item << 32));  // 0u - 1
-  if (is_local(address)) region = &(local = local_near(address));
+  if (is_local(address)) region = &(local = local_near(address, threads[me].stack_low));
   if (region) locate(emu_fault, kind, *region, address - region->data, bytes);
   else describe(emu_fault, kind).offset = (long long)address, emu_fault.bytes = bytes;
   if (size_t(address - stacks) < MAX_THREADS * stack_size) emu_fault.space = LOCAL;
@@ -93,10 +94,12 @@ static void observe_memory(char* address, size_t bytes, Access how, const void* 
   Region& region = *found;
   const size_t offset = address - region.data;
   if (bytes > region.bytes - offset) bad_address("bounds", address, bytes, how, site);
+  if (region.owner) owned_access(region, offset, bytes, how, site);
   if (region.space == SHARED && region.seen != block_began) {
     memset(region.data, zeroed ? 0 : 0xff, region.bytes);  // a new block finds NaN, not what the last one left
     region.seen = block_began;
   }
+  if (purpose == REPEAT) return;
   if (purpose != RECORD)
     return check_order(region, offset, bytes, {now, u64(me), how, qualifier == BLOCK_SCOPE, site}, qualifier == VOLATILE);
   trace_access(i, offset, bytes, how, site, qualifier == LOOSE);
@@ -106,9 +109,10 @@ static void observe_memory(char* address, size_t bytes, Access how, const void* 
 static inline void observe(const void* pointer, size_t bytes, Access how, const void* return_address, Qualifier qualifier = PLAIN) {
   char* const address = (char*)pointer;
   if (size_t(address - (char*)&position) < sizeof position || purpose == RUN || !bytes) return;
-  if (!is_local(address))
-    observe_memory(address, bytes, how, return_address, qualifier);
-  else if (how >= ATOMIC)
+  if (purpose == REPEAT && how == READ) return;
+  if (!is_local(address)) {
+    if (on_device()) observe_memory(address, bytes, how, return_address, qualifier);
+  } else if (how >= ATOMIC)
     bad_address("local atomic", address, bytes, how, site_of(return_address));
   else if (address < __builtin_frame_address(0))
     bad_address("dead frame", address, bytes, how, site_of(return_address));
@@ -136,14 +140,17 @@ static void on_turn() {
 static void forget_calls();
 
 static void forget_cells(Region& region) {
-  free(region.cells), free(region.atomics);
-  region.cells = 0, region.atomics = 0, region.seen = 0;
+  discard(region.cells), discard(region.atomics), discard(region.touched);
+  region.cells = 0, region.touched = 0, region.atomics = 0, region.seen = 0;
 }
+
+// The unused address space on each side of a buffer, so that a stray index names it.
+static size_t gap_for(size_t bytes) { return room((128 << 20) + (bytes >> 27 << 29), 1024); }
 
 extern "C" {
 // Space between guard pages for an argument, starting `skew` bytes past an aligned address. Null if there is no room.
 EMU_EXPORT void* emu_buffer(const char* name, size_t bytes, size_t item, size_t skew) {
-  const size_t gap = room((128 << 20) + (bytes >> 27 << 29), 1024);  // so that a stray index names its buffer
+  const size_t gap = gap_for(bytes);
   char* const space = reserve(2 * gap + skew + bytes, PROT_NONE);
   if (!space) return 0;
   regions.add(named({space + gap + skew, bytes, item, gap + skew, gap, BUFFER}, name));

@@ -129,6 +129,7 @@ static unsigned join(unsigned a, unsigned b) {
 }
 
 void fence(bool whole_device) {
+  if (!on_device()) return;
   Knowledge& mine = knowledge[me];
   for (unsigned site : mine.polls) if (site) polling.insert(site);
   if (whole_device || !mine.polled_other_block)

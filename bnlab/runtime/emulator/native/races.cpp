@@ -19,6 +19,8 @@ struct Region {
   Atomics* atomics;  // beside `cells`, from the region's first atomic on
   int shift;         // a cell covers 2^shift bytes
   unsigned seen;     // the clock of the last block that touched it
+  bool* touched;     // for each PIECE, beside `cells`
+  void* owner;       // in a program: its allocation
 };
 
 // A conflict that may yet prove benign: a write that changes nothing, or a read that proves to be `polling`.
@@ -39,8 +41,10 @@ static Sites volatiles;
 struct Saved { char* address; size_t bytes; char before[16]; };
 static List<Saved> overwritten;
 
+static const void* last_located;  // the owner
+
 static Fault& locate(Fault& fault, const char* kind, const Region& region, long long offset, size_t bytes) {
-  describe(fault, kind, region.name);
+  describe(fault, kind, region.name), last_located = region.owner;
   fault.offset = offset, fault.bytes = bytes, fault.extent = region.bytes, fault.item = region.item;
   fault.skew = region.space == BUFFER ? size_t(region.data) % 16 : 0, fault.space = region.space;
   return fault;
@@ -83,20 +87,38 @@ __attribute__((noinline)) static void suspect(Region& region, size_t offset, Sta
   }
 }
 
-template <class T> static void regrid(T*& cells, size_t size, size_t old_size, int finer) {
-  T* made = (T*)calloc(size, sizeof(T));
+// Memory that costs only where it is touched. Null if there is no room.
+constexpr size_t SMALL = 1 << 20, HEADER = 64, PIECE = 1 << 14;
+static void* zeros(size_t bytes) {
+  char* const space = bytes < SMALL ? (char*)calloc(HEADER + bytes, 1) : reserve(HEADER + bytes, PROT_READ | PROT_WRITE);
+  return space ? *(size_t*)space = bytes, space + HEADER : 0;
+}
+static void discard(void* given) {
+  if (!given) return;
+  char* const space = (char*)given - HEADER;
+  if (*(size_t*)space < SMALL) free(space);
+  else munmap(space, HEADER + *(size_t*)space);
+}
+
+// Makes cells of 2^shift bytes for `bytes`, from those that the region has.
+template <class T> static void regrid(const Region& region, T*& cells, int shift, size_t bytes) {
+  T *const made = (T*)zeros(((bytes >> shift) + 1) * sizeof(T));
   if (!made) stop("memory", "", 0, 0);
-  for (size_t i = 0; cells && i < size && i >> finer < old_size; i++) made[i] = cells[i >> finer];
-  free(cells);
+  for (size_t piece = 0; cells && piece < region.bytes; piece += PIECE)
+    for (size_t at = piece; region.touched[piece / PIECE] && at < piece + PIECE && at < region.bytes; at += size_t(1) << shift)
+      made[at >> shift] = cells[at >> region.shift];
+  discard(cells);
   cells = made;
 }
 
 // Cells start as wide as the first access, and split when a narrower or offset one comes.
 __attribute__((noinline)) static void refine(Region& region, int shift, size_t bytes) {
-  const size_t size = (bytes >> shift) + 1, old_size = (region.bytes >> region.shift) + 1;
-  regrid(region.cells, size, old_size, region.shift - shift);
-  if (region.atomics) regrid(region.atomics, size, old_size, region.shift - shift);
-  region.shift = shift, region.bytes = bytes;
+  regrid(region, region.cells, shift, bytes);
+  if (region.atomics) regrid(region, region.atomics, shift, bytes);
+  bool* const touched = (bool*)zeros(bytes / PIECE + 1);
+  if (!touched) stop("memory", "", 0, 0);
+  if (region.touched) memcpy(touched, region.touched, region.bytes / PIECE + 1), discard(region.touched);
+  region.shift = shift, region.bytes = bytes, region.touched = touched;
 }
 
 // From the running thread: 0 in its warp, 1 in its block, 2 in another.
@@ -154,12 +176,13 @@ static inline void check_order(Region& region, size_t offset, size_t bytes, Stam
       if (recent.reads[i].address == region.data + offset) polling.insert(recent.reads[i].site);
     recent.count = 0;
     if (fenced_block && how == WRITE) memset(knowledge[me].polls, 0, sizeof knowledge->polls);
-    if ((how != WRITE || mine.releases()) && !region.atomics) regrid(region.atomics, (region.bytes >> region.shift) + 1, 0, 0);
+    if ((how != WRITE || mine.releases()) && !region.atomics) regrid(region, region.atomics, region.shift, region.bytes);
   }
   const size_t width = 1 << region.shift;
   size_t unwritten = 0, first_unwritten = 0;
   for (size_t at = offset; at < offset + bytes; at += width) {
     Cell& cell = region.cells[at >> region.shift];
+    region.touched[at / PIECE] = true;
     const bool updated = region.atomics && region.atomics[at >> region.shift].latest.clock;
     const bool after_writer = ordered(cell.writer, shared) ||
                               (cell.writer.releases() && has_acquired(region.atomics[at >> region.shift].fences));

@@ -103,6 +103,10 @@ static bool reserve_stacks() {
   return (stacks = reserve(MAX_THREADS * stack_size, PROT_NONE));
 }
 
+// A program's host code has the same instrumentation as its kernels, and may call the same functions.
+static inline bool on_device() { return size_t((char*)__builtin_frame_address(0) - stacks) < MAX_THREADS * stack_size; }
+static void (*host_stop)(const char* kind, const char* text);
+
 // Which of `total` blocks or threads has the n-th turn.
 static inline long long in_turn(long long n, long long total) { return reversed ? total - 1 - n : n; }
 
@@ -121,6 +125,7 @@ static Fault& describe(Fault& fault, const char* kind, const char* text = "") {
 }
 
 void stop(const char* kind, const char* text, int line, long long number) {
+  if (!on_device() && host_stop) host_stop(kind, text);
   describe(emu_fault, kind, text).line = line;
   emu_fault.count = number;
   leave();
@@ -249,6 +254,7 @@ static void work() {
 }
 
 int barrier(int line, int site, bool vote) {
+  if (!on_device()) stop("misuse", "", line, 0);
   on_pause();
   threads[me].line = line;
   if (!gate.arrived) gate.site = site, gate.first = me;
@@ -265,6 +271,7 @@ int barrier(int line, int site, bool vote) {
 }
 
 u64 collective(Collective what, unsigned mask, u64 value, int source, int line) {
+  if (!on_device()) stop("misuse", "", line, 0);
   on_pause();
   Thread& t = threads[me];
   if (!(mask >> me % 32 & 1)) stop("mask", "", line, mask);
@@ -305,7 +312,7 @@ static inline void spin(int& polls) {
 }
 
 u64 atomic_load(void* address, size_t bytes, Access how, bool whole_device) {
-  on_atomic(address, bytes, how, whole_device, __builtin_return_address(0));
+  if (on_device()) on_atomic(address, bytes, how, whole_device, __builtin_return_address(0));
   u64 value = 0;
   memcpy(&value, address, bytes);
   return value;
@@ -314,7 +321,7 @@ u64 atomic_load(void* address, size_t bytes, Access how, bool whole_device) {
 // A thread whose atomics change nothing may be waiting for another.
 void atomic_store(void* address, size_t bytes, u64 value) {
   int& idle = threads[me].idle_atomics;
-  if (!memcmp(address, &value, bytes)) return spin(idle);
+  if (!memcmp(address, &value, bytes) && on_device()) return spin(idle);
   memcpy(address, &value, bytes);
   idle = 0;
 }
@@ -322,6 +329,10 @@ void atomic_store(void* address, size_t bytes, u64 value) {
 int print(const char* format, ...) {
   va_list values;
   va_start(values, format);
+  if (!on_device()) {
+    const int length = vprintf(format, values);
+    return va_end(values), length;
+  }
   int length = vsnprintf(emu_printed + printed, sizeof emu_printed - printed, format, values);
   va_end(values);
   if (length > 0) printed += length;

@@ -1,5 +1,5 @@
 // Turns a crash or a block that never ends into a fault with a block, a thread and a line.
-// It takes over the process's signals, so only the child process that runs users' kernels starts it.
+// It takes over the process's signals, so only a process that runs users' code starts it.
 #include <signal.h>
 #include <sys/time.h>
 #include <unistd.h>
@@ -35,21 +35,30 @@ static void interrupted(int number, siginfo_t* info, void* context) {
   leave();
 }
 
-// Starts the watch, with a limit on each block's processor time, or ends it if `seconds` is 0.
-extern "C" EMU_EXPORT void emu_watch(double seconds) {
-  static char spare[256 << 10];  // the fault may be that the thread's own stack is full
-  stack_t stack = {};
-  stack.ss_sp = spare, stack.ss_size = sizeof spare;
-  sigaltstack(&stack, 0);
+static void (*handler)(int, siginfo_t*, void*) = interrupted;
+constexpr int SIGNALS[] = {SIGPROF, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP};
+
+static void take_signals() {
+  constexpr size_t SPARE = 256 << 10;  // the fault may be that the thread's own stack is full
+  static thread_local stack_t stack;
+  if (!stack.ss_sp) stack.ss_sp = reserve(stack.ss_size = SPARE, PROT_READ | PROT_WRITE), sigaltstack(&stack, 0);
+  struct sigaction action = {};
+  action.sa_sigaction = handler, action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTART;
+  for (int number : SIGNALS) sigaction(number, &action, 0);
+}
+
+// Limits each block's processor time, or with 0 ends that.
+static void watch(double seconds) {
+  if (seconds) take_signals();
   const suseconds_t period = seconds ? 1000000 / TICKS_A_SECOND : 0;
   patience = seconds, ticks = 0, parent = getppid();
-  struct sigaction action = {};
-  action.sa_sigaction = interrupted, action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
-  const int numbers[] = {SIGPROF, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP};
-  for (int number : numbers)
-    if (seconds) sigaction(number, &action, 0);
-    else signal(number, number == SIGPROF ? SIG_IGN : SIG_DFL);
   const itimerval timer = {{0, period}, {0, period}};
   setitimer(ITIMER_PROF, &timer, 0);
+}
+
+extern "C" EMU_EXPORT void emu_watch(double seconds) {
+  watch(seconds);
+  for (int number : SIGNALS)
+    if (!seconds) signal(number, number == SIGPROF ? SIG_IGN : SIG_DFL);
 }
 }  // namespace emu

@@ -1,0 +1,42 @@
+"""`bnlab cuda`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bnlab.errors import KernelError
+from bnlab.kernel.program import TIMEOUT, run_cuda
+
+
+def command(
+    context: typer.Context,
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE... [-- ARGUMENTS]", help=".cu, .cpp and .c files.")
+    ],
+    include: Annotated[
+        list[str] | None, typer.Option("-I", metavar="DIR", help="Look for headers here.")
+    ] = None,
+    define: Annotated[
+        list[str] | None, typer.Option("-D", metavar="NAME[=VALUE]", help="Define a macro.")
+    ] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="cuda or emulator; by default, cuda if there is a GPU.")
+    ] = None,
+    check: Annotated[bool, typer.Option(help="Look for faults, on the emulator.")] = True,
+    timeout: Annotated[float, typer.Option(help="Seconds for each block, on the emulator.")] = TIMEOUT,
+) -> None:
+    """Build a CUDA program and run it: by nvcc on a GPU, or on the emulator with every check.
+
+    Exit status: the program's own; 1 for a fault that the emulator finds; 2 for bad input.
+    """
+    try:
+        run = run_cuda(
+            files, context.obj, include or (), define or (), backend, check, timeout=timeout, capture=False
+        )
+    except KernelError as fault:
+        print(fault, file=sys.stderr)
+        raise typer.Exit(1) from None
+    print(*run.warnings, " ".join(run.notes), sep="\n", file=sys.stderr)
+    raise typer.Exit(run.status if run.status >= 0 else 128 - run.status)

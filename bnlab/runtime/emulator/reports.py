@@ -1,0 +1,137 @@
+"""Reads what a program on the emulator reports as it runs (native/reports.cpp), and puts it into words."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import IO
+
+from bnlab.errors import KernelError
+from bnlab.runtime.emulator import build, faults, recording
+from bnlab.runtime.emulator.checked import Buffer, Findings
+from bnlab.runtime.emulator.declarations import needed
+from bnlab.runtime.emulator.executable import Executable
+from bnlab.runtime.emulator.limits import Dim3
+from bnlab.runtime.emulator.listing import Listing, number_at
+from bnlab.runtime.emulator.preprocess import Source, Unit
+
+_FAULT, _WARNING, _ACCESSES, _END = range(4)
+_MODES = {"fast": 0, "checked": 1, "counted": 2}
+
+
+class _Report(ctypes.Structure):
+    _fields_ = (
+        ("topic", ctypes.c_longlong),
+        ("shape", ctypes.c_longlong * 6),
+        *((name, ctypes.c_longlong) for name in ("shared", "launches", "timed", "regions", "tallies")),
+        *((name, ctypes.c_longlong) for name in ("called", "allocated", "freed")),
+        ("callers", ctypes.c_longlong * 16),
+        ("kernel", ctypes.c_char * 256),
+        ("message", ctypes.c_char * 768),
+        ("fault", faults.Fault),
+    )
+
+
+@dataclass(frozen=True)
+class RecordedLaunch:
+    name: str
+    grid: Dim3
+    block: Dim3
+    shared: int
+    findings: Findings
+    listing: Listing
+    source: Source
+
+
+@dataclass
+class Reports:
+    """Of one run."""
+
+    program: Executable
+    on_launch: Callable[[RecordedLaunch], object] | None = None
+    launches: int = 0
+    timed: bool = False  # it asked for the time between two events
+    ended: bool = False  # by returning or by exit()
+    fault: KernelError | None = None
+    warnings: dict[object, str] = field(default_factory=dict)  # one for each place
+
+    def environment(self, channel: int, timeout: float) -> dict[str, str]:
+        return {"BNLAB_EMULATOR": f"{channel} {_MODES[self.program.flavour]} {timeout}"}
+
+    def read(self, pipe: IO[bytes]) -> bool:
+        """Takes in one report. False if there are no more."""
+        if len(raw := _exactly(pipe, ctypes.sizeof(_Report))) < ctypes.sizeof(_Report):
+            return False
+        report = _Report.from_buffer_copy(raw)
+        self.launches, self.timed = report.launches, bool(report.timed)
+        if report.topic == _FAULT:
+            self.fault = KernelError("\n".join([self._tell(report), *self.warnings.values()]))
+        elif report.topic == _WARNING:
+            place = report.fault.site, report.fault.line, bytes(report.callers) if report.message else b""
+            if place not in self.warnings:
+                self.warnings[place] = self._tell(report)
+        elif report.topic == _ACCESSES:
+            self._recorded(report, pipe)
+        self.ended = report.topic == _END
+        return True
+
+    def _recorded(self, report: _Report, pipe: IO[bytes]) -> None:
+        size = ctypes.sizeof(faults.Fault)
+        buffers = [
+            Buffer.of(faults.Fault.from_buffer_copy(_exactly(pipe, size))) for _ in range(report.regions)
+        ]
+        raw = _exactly(pipe, report.tallies * recording.TALLY.itemsize)
+        if self.on_launch:
+            name, program = report.kernel.decode(), self.program
+            findings = Findings(tallies=recording.tallies(raw, program.path), buffers=buffers)
+            self.on_launch(
+                RecordedLaunch(
+                    name,
+                    *_shape(report),
+                    report.shared,
+                    findings,
+                    program.listing,
+                    program.parts[0][0].source,
+                )
+            )
+
+    def _tell(self, report: _Report) -> str:
+        program, name, listing = self.program, report.kernel.decode(errors="replace"), self.program.listing
+        callers = list(report.callers)[: [*report.callers, 0].index(0)]
+        called, allocated, freed, *lines = faults.lines_at(
+            program.path, [report.called, report.allocated, report.freed, *callers]
+        )
+        if report.message:
+            message = listing.quote(report.message.decode(errors="replace"), [next(filter(None, lines), 0)])
+        elif report.fault.kind == b"unset local":
+            suspects = [each for unit, code, _ in program.parts for each in _suspects(unit, code, name)]
+            message = faults.unset_local(name, report.fault.text.decode(errors="replace"), suspects, listing)
+        else:
+            cpp = "".join(cpp for *_, cpp in program.parts)
+            message = faults.Story(
+                report.fault, name, *_shape(report), listing, cpp, program.path, callers
+            ).tell()
+        for verb, line in ("launched", called), ("allocated", allocated), ("freed", freed):
+            if line:
+                message += f"\n  {verb} at {listing.label(line)} | {listing.place(line)[2]}"
+        return message
+
+
+def _suspects(unit: Unit, code: str, kernel: str) -> list[tuple[str, int]]:
+    """The variables that the compiler doubts, in the functions that the kernel may call."""
+    used = needed(code, [kernel.rpartition("::")[2]], host=False)
+    spans = [(number_at(code, each.body), number_at(code, each.end - 1)) for each in used if each.body]
+    doubts = build.unset_locals(build.assemble(unit, build.as_cpp(unit, code, "fast", host=True)))
+    return [(name, line) for name, line in doubts if any(first <= line <= last for first, last in spans)]
+
+
+def _shape(report: _Report) -> tuple[Dim3, Dim3]:
+    a, b, c, x, y, z = report.shape
+    return (a, b, c), (x, y, z)
+
+
+def _exactly(pipe: IO[bytes], size: int) -> bytes:
+    """Fewer only if the program has ended."""
+    data = bytearray()
+    while len(data) < size and (more := pipe.read(size - len(data))):
+        data += more
+    return bytes(data)

@@ -1,0 +1,377 @@
+"""Whole programs: the runtime's calls, the faults of host code, and what is left behind."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bnlab
+from bnlab.errors import CompileError, InputError, KernelError
+from bnlab.kernel import Source, nvidia, program
+from bnlab.kernel.host_function import with_caller
+from bnlab.runtime.emulator.build import FILLS_LOCALS
+from tests.compile.graphs import every_kernel
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+HEAD = r"""#include <cassert>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <thread>
+#include <unistd.h>
+#define H2D cudaMemcpyHostToDevice
+#define D2H cudaMemcpyDeviceToHost
+#define IS(call, error) assert((call) == error)
+struct View { float* data; int n; };
+struct Padded { char flag; double sum; };
+__constant__ float table[4];
+__device__ int counter;
+__managed__ float both[8];
+float on_host[64];
+__host__ __device__ float twice(float v) { float pair[2] = {v, v}; return pair[0] + pair[1]; }
+namespace lab {
+template <class T, int Step = 1> __global__ void add(const T* x, T* y, int n, T more = 1) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = (x ? x[i] : 0) + more * Step;
+}
+}
+using lab::add;
+__global__ void clear(View v, int) { v.data[threadIdx.x] = 0; }
+template <class F, class... A> __global__ void apply(F f, A... a) { f(a...); }
+__global__ void __launch_bounds__(32) narrow() {}
+__global__ void lookup(float* y) { y[threadIdx.x] = table[threadIdx.x]; atomicAdd(&counter, 1); }
+__global__ void hello() { printf("thread %d\n", threadIdx.x); }
+__global__ void total(float* y) { y[0] += threadIdx.x; }
+__global__ void unset(float* y, int n) { float s; for (int j = 0; j < n; j++) s += j; y[2] = s; }
+__global__ void pad(Padded* y) { Padded p; p.flag = 1, p.sum = 2; *y = p; }
+__global__ void spin(int n) { while (n) __syncthreads(); }
+__global__ void ends(char* p, size_t n) { ((float*)p)[0] = 1, ((float*)p)[n / 4 - 1] = 2; p[5] = 3; }
+__global__ void reverse(float* y) {
+  extern __shared__ float s[];
+  s[threadIdx.x] = y[threadIdx.x];
+  __syncthreads();
+  y[threadIdx.x] = s[blockDim.x - 1 - threadIdx.x];
+}
+"""
+# Each starts with h (64 floats on the host: 0, 1, ...), x (the same on the device) and y (unwritten).
+SOUND = {
+    "launches": """
+      lab::add<float, 1 << 1> <<< dim3(2), 32 >> 0, 0, 0 >>> (x, y, 64);
+      if (x) add<<<1, 64>>>(y, y, 64, 2.f); else (*add<float>)<<<1, 1>>>(x, y, 1, 1);
+      void (*kernels[])(float*) = {reverse};
+      kernels[0]<<<1, 64, 256>>>(y);
+      int n = 1; float more = 5; void* values[] = {&y, &y, &n, &more};
+      IS(cudaLaunchKernel(add<float>, 1, 1, values), cudaSuccess);
+      add<float><<<1, 1>>>(NULL, y + 1, 1); clear<<<1, 1>>>({y + 2, 1}, 0);
+      cudaMemcpy(h, y, 256, D2H);
+      assert(h[0] == 72 && h[1] == 1 && h[2] == 0 && h[63] == 4);
+      pad<<<1, 1>>>((Padded*)y);""",
+    "symbols": """
+      int count; float* address;
+      cudaMemcpyToSymbol(table, h + 4, 8); cudaMemcpyToSymbol(table, x, 8, 8, cudaMemcpyDeviceToDevice);
+      lookup<<<1, 4>>>(y); lookup<<<1, 4>>>(both);
+      cudaMemcpyFromSymbol(&count, counter, 4); cudaGetSymbolAddress((void**)&address, table);
+      cudaMemcpy(h, address, 16, cudaMemcpyDefault);
+      assert(count == 8 && both[1] == 5 && h[3] == 1);""",
+    "kinds of memory": """
+      float *managed, *pinned, *pitched; size_t pitch; cudaStream_t stream;
+      cudaMallocManaged(&managed, 256); cudaMallocHost(&pinned, 256); cudaStreamCreate(&stream);
+      cudaMemcpyAsync(pinned, x, 256, D2H, stream);
+      add<<<1, 64, 0, stream>>>(pinned, managed, 64); cudaStreamSynchronize(stream);
+      cudaMallocPitch(&pitched, &pitch, 32, 8); cudaMemset(pitched, 0, pitch * 8);
+      cudaMemcpy2D(pitched, pitch, managed, 32, 32, 8, cudaMemcpyDefault);
+      cudaMemcpy(h, (char*)pitched + pitch, 8, D2H);
+      assert(managed[63] == 64 && h[1] == 10);
+      IS(cudaFree(managed), cudaSuccess); IS(cudaFreeHost(pinned), cudaSuccess);
+      IS(cudaFree(0), cudaSuccess);""",
+    "errors": """
+      void* p; cudaEvent_t a, b; float ms; cudaDeviceProp properties; int most;
+      IS(cudaMalloc(&p, 1ull << 50), cudaErrorMemoryAllocation);
+      IS(cudaPeekAtLastError(), cudaErrorMemoryAllocation); IS(cudaGetLastError(), cudaErrorMemoryAllocation);
+      IS(cudaGetLastError(), cudaSuccess); IS(cudaSetDevice(99), cudaErrorInvalidDevice);
+      assert(!strcmp(cudaGetErrorString(cudaGetLastError()), "invalid device ordinal"));
+      narrow<<<1, 2048>>>(); IS(cudaDeviceSynchronize(), cudaSuccess); assert(cudaGetLastError());
+      narrow<<<1, 64>>>(); assert(cudaGetLastError());
+      narrow<<<1, 32, 1 << 20>>>(); IS(cudaGetLastError(), cudaErrorInvalidValue);
+      cudaEventCreate(&a); cudaEventCreate(&b); cudaEventRecord(a);
+      IS(cudaEventElapsedTime(&ms, a, b), cudaErrorInvalidResourceHandle);
+      cudaGetDeviceProperties(&properties, 0); cudaDeviceGetAttribute(&most, cudaDevAttrMaxGridDimY, 0);
+      assert(properties.warpSize == 32 && most == properties.maxGridSize[1]);""",
+    "host code": """
+      auto shared = std::make_shared<float>(twice(2)); volatile int wide = 40; h[0] = 1 << wide;
+      try { float a[4] = {}; twice(a[0]); throw std::runtime_error("no"); } catch (const std::exception&) {}
+      std::thread other([=] {
+        float own[64];
+        apply<<<1, 1>>>([=] __device__ (int i, float v) { y[i] = twice(v); }, 0, *shared);
+        cudaMemcpy(own, y, 4, D2H); *shared = own[0];
+      });
+      other.join(); assert(*shared == 8);""",
+}
+FAULTS = {
+    "host pointer": (
+        "add<<<1, 64>>>(h, y, 64);",
+        r"Host pointer in lab::add: thread 0 .* reads.*launched at",
+    ),
+    "host's heap, in a struct": ("clear<<<1, 1>>>({new float[4], 4}, 0);", "Host pointer in clear.* writes"),
+    "host's static array": ("add<<<1, 64>>>(x, on_host, 64);", "Host pointer.* writes"),
+    "symbol as an argument": ("add<<<1, 4>>>(table, y, 4);", "Host pointer.*__device__ variable"),
+    "device pointer": (
+        "add<<<1, 64>>>(x, y, 64);\nh[0] = y[3];",
+        r"Device pointer on the host.* byte 12.*\| h\[0\] = y\[3\];\n  allocated at .*&y",
+    ),
+    "device pointer in the C library": ("puts((char*)x);", r"Device pointer on the host.*\| puts"),
+    "wrong direction": (
+        "cudaMemcpy(h, x, 256, H2D);",
+        r"Wrong direction.*destination should be device.*\| cuda",
+    ),
+    "source on the device": ("cudaMemcpy(y, x, 256, H2D);", "Wrong direction.*source should be host"),
+    "too much for the device": ("cudaMemcpy(y + 1, h, 256, H2D);", "256 bytes.*on the device, has 252"),
+    "too much for the stack": ("float few[8]; cudaMemcpy(few + 1, x, 32, D2H);", "on the host, has 28"),
+    "too much for the heap": ("cudaMemcpy(malloc(64), x, 256, D2H);", "on the host, has 64"),
+    "too much for a symbol": (
+        "cudaMemcpyToSymbol(table, h, 20);",
+        "Wrong size in cudaMemcpyToSymbol.*has 16",
+    ),
+    "address of a symbol": ("cudaMemcpyToSymbol(&counter, h, 4);", "Bad symbol"),
+    "memset of the host": ("cudaMemset(h, 0, 4);", "Host pointer in cudaMemset"),
+    "elements for bytes": (
+        "cudaMemcpy(y, h, 64, H2D); add<<<1, 64>>>(y, x, 64);",
+        r"Uninitialised device memory in lab::add: thread 16 of block 0 reads x\[16\]",
+    ),
+    "sum that was never cleared": ("total<<<1, 1>>>(y);", r"Uninitialised device memory.* y\[0\]"),
+    "copy of the unwritten": (
+        "cudaMemcpy(x, y, 256, cudaMemcpyDeviceToDevice); cudaMemcpy(h, x, 256, D2H);",
+        "Uninitialised device memory: cudaMemcpy",
+    ),
+    "use after free": (
+        "cudaFree(x);\nadd<<<1, 64>>>(x, y, 64);",
+        r"Use after free in.*freed at .*cudaFree\(x\)",
+    ),
+    "copy after free": ("cudaFree(x); cudaMemcpy(h, x, 4, D2H);", "Use after free: the source"),
+    "pinned after free": ("cudaMallocHost(&y, 4); cudaFreeHost(y); *y = 1;", "Use after free: host code"),
+    "double free": ("cudaFree(x); cudaFree(x);", "Double free"),
+    "free of the middle": ("cudaFree(x + 1);", "4 bytes from the start"),
+    "unchecked launch": (
+        "add<<<1, 2048>>>(x, y, 64);",
+        r"Unchecked failure.*at most 1024.*launched at .*2048",
+    ),
+    "unchecked launch, then its output": (
+        "add<<<0, 64>>>(x, y, 64); cudaMemcpy(h, y, 4, D2H);",
+        "^Unchecked",
+    ),
+    "out of bounds": ("add<<<2, 64>>>(x + 4, y, 61);", r"thread 60 of block 0 reads \(x - 4\)\[64\]"),
+    "race": ("total<<<1, 2>>>(x);", r"Race in total.*main.cu:\d+ \| __global__ void total"),
+    "endless kernel": ("spin<<<1, 2>>>(1);", "Timeout in spin"),
+    "host crash": ("*(volatile int*)8 = 1;", r"Crash in host code.*\| \*\(volatile"),
+    "host assert": ("assert(h[1] == 7);", r"Assertion failed in host code: `h\[1\] == 7`"),
+} | (
+    {"unset local": ("unset<<<1, 1>>>(y, 3);", r"Uninitialised variable in unset: y\[2\]")}
+    if FILLS_LOCALS
+    else {}
+)
+OTHERS = {
+    "output": """
+      cudaEvent_t a; float ms; cudaEventCreate(&a); cudaEventRecord(a); cudaEventElapsedTime(&ms, a, a);
+      hello<<<1, 2>>>(); puts(argv[2]); cudaDeviceSynchronize(); fputs("last\\n", stderr); return 7;""",
+    "tail": "add<<<1, 60>>>(x, y, 64); cudaMemcpy(h, y, 256, D2H);",
+    "endless": 'if (fork()) printf("%d\\n", getpid()), fflush(stdout); for (;;) pause();',
+    "sparse": """
+      char* p; cudaMalloc(&p, 1 << 28); ends<<<1, 1>>>(p, 1 << 28);
+      system("grep VmHWM /proc/$PPID/status");""",
+}
+BODIES = SOUND | {name: body for name, (body, _) in FAULTS.items()} | OTHERS
+SOURCE = Source(
+    HEAD
+    + """int main(int argc, char** argv) {
+  float h[64], *x, *y;
+  for (int i = 0; i < 64; i++) h[i] = i;
+  cudaMalloc(&x, sizeof h);
+  cudaMalloc((void**)&y, sizeof h);
+  cudaMemcpy(x, h, sizeof h, H2D);
+"""
+    + "".join(f'if (!strcmp(argv[1], "{name}")) {{\n{body}\n}}\n' for name, body in BODIES.items())
+    + "}",
+    "main.cu",
+)
+
+
+@pytest.fixture(scope="module")
+def run():
+    built = program.build([SOURCE], "emulator", "checked")
+    return lambda *arguments: program.execute(built, ["main", *arguments], 0.3, echo=False)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_program_is_clean(run, name):
+    result = run(name)
+    assert (result.status, result.output, result.warnings) == (0, "", [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SOUND)
+def test_a_gpu_agrees(name):
+    assert bnlab.run_cuda(SOURCE, [name], backend="cuda").ok
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_named(run, name):
+    with pytest.raises(KernelError, match=f"(?s){FAULTS[name][1]}"):
+        run(name)
+
+
+def test_output_status_and_notes(run):
+    result = run("output", "a b;$c")
+    assert (result.status, result.launches) == (7, 1)
+    assert result.output == "a b;$c\nthread 0\nthread 1\nlast\n"
+    assert re.search(r"from events.*no GPU's", " ".join(result.notes))
+
+
+def test_an_unwritten_tail_is_warned_of(run):
+    (warning,) = run("tail").warnings
+    assert "nothing has written 16, from byte 240" in warning
+
+
+@on_linux
+def test_memory_grows_with_what_is_touched(run):
+    assert int(run("sparse").output.split()[1]) < 40_000  # kB, of 262,144 allocated
+
+
+@on_linux
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_is_left_behind(run, number, tmp_path):
+    (tmp_path / "main.cu").write_text(SOURCE.text)
+    script = "import signal, bnlab.cli; signal.signal(2, signal.default_int_handler); bnlab.cli.main()"
+    command = [sys.executable, "-c", script, "cuda", "main.cu", "--backend", "emulator", "--", "endless"]
+    environment = os.environ | {"PYTHONPATH": str(Path(bnlab.__file__).parents[1])}
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, env=environment) as parent:
+        assert int(parent.stdout.readline())
+        parent.send_signal(number)
+        assert parent.stdout.read() == b""  # the pipe closes once the program and its own child have ended
+
+
+def test_the_command(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("inc").mkdir()
+    Path("inc/k.cuh").write_text("__global__ void fill(int* y) {\n  y[threadIdx.x] = VALUE;\n}\n")
+    Path("plain.c").write_text("int class(void) { return 1; }\nint one(void) { return class(); }\n")
+    Path("host.cpp").write_text(
+        "#include <cuda_runtime.h>\nfloat max(float a, float) { return a; }\n"
+        "int first(int* y) { int v; cudaMemcpy(&v, y, 4, cudaMemcpyDeviceToHost); return max(v, 0); }"
+    )
+    Path("main.cu").write_text(
+        '#include <k.cuh>\n#include <cublas_v2.h>\nint first(int*);\nextern "C" int one();\n'
+        "void unused(cublasHandle_t handle) { cublasDestroy(handle); }\n"
+        "int main(int, char** argv) { int* y; cudaMalloc(&y, 8); fill<<<1, atoi(argv[2])>>>(y);\n"
+        'printf("%s\\n", argv[1]); return first(y) + one(); }'
+    )
+    words = "cuda", "main.cu", "host.cpp", "plain.c", "-Iinc", "-D", "VALUE=4", "--backend", "emulator"
+    result = cli(*words, "--", "--help", "2")
+    assert (result.code, result.out) == (5, "--help\n"), result.err
+    result = cli(*words, "--", "-x", "3")
+    assert result.code == 1
+    assert "writes y[2]" in result.err
+    assert "inc/k.cuh:2 | y[threadIdx.x] = VALUE;" in result.err
+    assert cli(*words, "--no-check", "--", "-x", "3").code == 5
+    for missing, message in (
+        ("host.cpp", "nothing defines `first"),
+        ("main.cu", "no `main`"),
+        ("-Iinc", "k.cuh"),
+    ):
+        result = cli(*(word for word in words if word != missing))
+        assert (result.code, message in result.err) == (2, True)
+    assert cli("cuda", "absent.cu").code == 2
+
+
+SOLVE = """#include <cmath>
+__global__ void sum(const float* x, float* total, int n) {
+  if (threadIdx.x < n) atomicAdd(total, x[threadIdx.x]);
+}
+__global__ void centre(const float* x, const float* total, float* y, int n, double s) {
+  if (threadIdx.x < n) y[threadIdx.x] = s * (x[threadIdx.x] - *total / n);
+}
+#define file 1
+extern "C" void solve(const float* input, float* output, const int* unused, int N, double scale) {
+  float* total;
+  if (unused) exit(0);
+  cudaMalloc(&total, 4), cudaMemset(total, 0, 4);
+  sum<<<1, N>>>(input, total, N);
+  centre<<<1, N>>>(input, total, output, N, scale);
+  cudaFree(total);
+}
+int main() { return 1; }"""
+
+
+def test_a_host_function(cuda_backend):
+    solve, x, y = bnlab.HostFunction(SOLVE, "solve"), np.arange(9, dtype="f"), np.zeros(9, "f")
+    assert [p.name for p in solve.compile(cuda_backend)] == ["input", "output", "unused", "N", "scale"]
+    assert solve.call(x, y, None, 9, 2, backend=cuda_backend).backend == cuda_backend
+    assert (y == 2 * (x - 4)).all()
+    solve.call(x[1:], x[1:], None, 8, 1, backend=cuda_backend)
+    assert x.tolist() == [0, *np.arange(-3.5, 4)]
+    with pytest.raises(KernelError, match="ended its process with status 0"):
+        solve.call(x, y, np.zeros(1, "i"), 9, 2, backend=cuda_backend)
+    if cuda_backend == "emulator":
+        for n, message in (10, r"reads x\[9\]"), (2000, "Unchecked failure"):
+            with pytest.raises(KernelError, match=message):
+                solve.call(x, y, None, n, 0, backend=cuda_backend)
+    assert y[0] == -8
+    with pytest.raises(InputError, match="It has: solve, main"):
+        bnlab.HostFunction(SOLVE, "sum")
+
+
+@pytest.mark.slow
+@needs_nvcc
+def test_nvcc_builds_what_the_emulator_runs():
+    assert nvidia.build_program([SOURCE], "sm_75").stat().st_size
+    built = nvidia.build_program([with_caller(Source(SOLVE), "solve")], "sm_75")
+    assert program.execute(built, ["solve"], 1, echo=False).output.count("code") == 5  # this needs no GPU
+    with pytest.raises(CompileError, match=r"main.cu:2: error: .*\n  line 2 \| int main"):
+        nvidia.build_program([Source("\nint main() { return z; }", "main.cu")], "sm_75")
+    with pytest.raises(CompileError, match="NVIDIA's compiler says so"):
+        bnlab.HostFunction(
+            "void f() {}\n__global__ void k() { f(); }\nvoid g() { k<<<1, 1>>>(); }", "g"
+        ).compile("emulator")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "plain"), [(np.float32, False), (np.float16, False), (np.float32, True)])
+def test_standalone_cuda_checks_itself(tmp_path, dtype, plain):
+    result = bnlab.run_cuda(
+        bnlab.generate(every_kernel(dtype)[0], tmp_path, plain=plain).main, backend="emulator"
+    )
+    assert (result.status, result.output.count("PASS"), result.warnings) == (0, 9, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "arguments", "verdict"),
+    [
+        ("cuda-samples/vectorAdd", "", "Test PASSED"),
+        ("cuda-samples/simpleAtomicIntrinsics", "", "returned OK"),
+        (
+            "cuda-samples/simpleCooperativeGroups",
+            "",
+            r"(?s)is 2016 \(expected 2016\)(.*is 120 \(expected 120\)){4}",
+        ),
+        ("cuda-samples/threadFenceReduction", "--n=16384", r"GPU result = (0\.\d{6}).*\nCPU result = \1"),
+        ("HeCBench/stddev-cuda", "64 200 1", "PASS"),
+        ("HeCBench/groupnorm-cuda", "2 8 8 8 4 1", "PASS"),
+    ],
+)
+def test_other_projects_programs(cuda_files, folder, arguments, verdict, cuda_backend):
+    files = [path for path in (cuda_files / folder).iterdir() if path.suffix in (".cu", ".cpp")]
+    result = bnlab.run_cuda(
+        files, arguments.split(), [cuda_files / "cuda-samples/Common"], backend=cuda_backend
+    )
+    assert result.ok
+    assert re.search(verdict, result.output)
+    assert "FAIL" not in result.output
