@@ -9,6 +9,7 @@ import selectors
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -109,6 +110,8 @@ def execute(
     options: dict[str, Any] = {"executable": program.path if isinstance(program, Executable) else program}
     if capture:
         options |= {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    elif os.isatty(0):  # only the foreground's process group may read a terminal
+        options["stdin"] = subprocess.PIPE
     output = _Output(echo)
     with ExitStack() as stack:
         readers: dict[Any, Callable[[Any], bool]] = {}
@@ -122,6 +125,8 @@ def execute(
             process = stack.enter_context(supervised([str(word) for word in arguments], bufsize=0, **options))
         if capture:
             readers[process.stdout] = output.read
+        if process.stdin:
+            threading.Thread(target=_pass_on, args=[process.stdin], daemon=True).start()
         _follow(process, readers, deadline)
     if reports and reports.fault:
         raise reports.fault
@@ -152,9 +157,6 @@ def _follow(
             selector.register(pipe, selectors.EVENT_READ, reader)
         while selector.get_map() and time.monotonic() < end:
             ended = process.poll() is not None
-            if ended:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
             if not (ready := selector.select(0.1)) and ended:
                 return
             for key, _ in ready:
@@ -164,6 +166,13 @@ def _follow(
         process.wait(deadline and max(end - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
         raise TimeoutError from None
+
+
+def _pass_on(pipe: IO[bytes]) -> None:
+    """What is typed goes to the program."""
+    with suppress(OSError, ValueError), pipe:
+        while typed := os.read(0, 4096):
+            pipe.write(typed)
 
 
 class _Output:

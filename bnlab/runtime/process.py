@@ -84,17 +84,17 @@ class Child:
 @contextmanager
 def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a program. Neither it nor what it starts outlives the block, even if this process is killed."""
-    with subprocess.Popen(command, start_new_session=True, **options) as process:
+    # The guard kills its process group once its input closes, which it does however this process ends.
+    script = "read line; kill -9 0"
+    with (
+        subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, process_group=0) as guard,
+        subprocess.Popen(command, process_group=guard.pid, **options) as process,
+    ):
         try:
-            # The guard's input closes when this process ends, however it does.
-            guard = ["/bin/sh", "-c", f"read line; kill -9 -{process.pid}"]
-            with subprocess.Popen(
-                guard, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-            ):
-                yield process
+            yield process
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(guard.pid, signal.SIGKILL)
+            process.kill()  # it may have left the group
 
 
 def connect_to_parent() -> tuple[Iterator[Any], Callable[[Any], None]]:

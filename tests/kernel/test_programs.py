@@ -255,7 +255,8 @@ def test_no_process_is_left_behind(run, number, tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, env=environment) as parent:
         assert int(parent.stdout.readline())
         parent.send_signal(number)
-        assert parent.stdout.read() == b""  # the pipe closes once the program and its own child have ended
+        # The pipe closes once the program and its own child have ended.
+        assert parent.communicate(timeout=60)[0] == b""
 
 
 def test_the_command(cli, tmp_path, monkeypatch):
