@@ -182,6 +182,7 @@ OTHERS = {
     "output": """
       cudaEvent_t a; float ms; cudaEventCreate(&a); cudaEventRecord(a); cudaEventElapsedTime(&ms, a, a);
       hello<<<1, 2>>>(); puts(argv[2]); cudaDeviceSynchronize(); fputs("last\\n", stderr); return 7;""",
+    "shift": "apply<<<1, 40>>>([=] __device__ { y[threadIdx.x] = 1u << threadIdx.x; });",
     "tail": "add<<<1, 60>>>(x, y, 64); cudaMemcpy(h, y, 256, D2H);",
     "endless": 'if (fork()) printf("%d\\n", getpid()), fflush(stdout); for (;;) pause();',
     "sparse": """
@@ -238,6 +239,11 @@ def test_output_status_and_notes(run):
 def test_an_unwritten_tail_is_warned_of(run):
     (warning,) = run("tail").warnings
     assert "nothing has written 16, from byte 240" in warning
+
+
+def test_a_wide_shift_is_warned_of(run):
+    (warning,) = run("shift").warnings
+    assert "thread 32 of block 0 shifts a 32-bit integer by 32" in warning
 
 
 @on_linux

@@ -39,7 +39,7 @@ def executable(sources: Sequence[Source], flavour: build.Flavour, only_needed: b
     for unit in units:
         code = unit.text
         if only_needed or unit.lacks_a_library or device_refusal(code, listing):
-            others = "\n".join(each.text for each in (*units, *plain_c) if each is not unit)
+            others = "\n".join([*(u.text for u in units if u is not unit), *(c.text for c in plain_c)])
             code = only(code, {"main", *re.findall(r"\w+", others)}, host=True)
         cuda = is_cuda(unit.source)
         cpp = build.as_cpp(unit, code, flavour if cuda else "fast", host=True)

@@ -34,6 +34,10 @@ _SIMPLE = {
         "Undefined shift in {kernel}: {who} shifts a {fault.extent}-bit integer by {fault.offset}. "
         "Keep the distance from 0 to one less than the width, or shift a wider type."
     ),
+    "wide shift": (
+        "Undefined value in {kernel}: {who} shifts a {fault.extent}-bit integer by {fault.offset}. The "
+        "emulator takes the distance modulo the width, where a GPU shifts every bit out."
+    ),
     "return": "Missing return in {kernel}: {who} reaches the end of a function that must return a value.",
     "local atomic": (
         "Illegal atomic in {kernel}: {who} updates a local variable. Use shared or global memory."

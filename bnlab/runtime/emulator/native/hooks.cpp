@@ -90,6 +90,9 @@ struct Type {
 struct Mismatch { Place place; Type* type; unsigned char log_alignment, use; };
 struct Operands { Place place; Type *left, *right; };
 
+// A program is only warned of a shift that is too far: NVIDIA's own samples have one.
+static Fault* wide_shift;
+
 // Host code goes on, as it would with no checks.
 static void undefined(const char* kind, const char* text, const Place& place, const void* return_address) {
   if (!on_device()) return;
@@ -165,7 +168,11 @@ EMU_EXPORT void __ubsan_handle_out_of_bounds(Operands* what, u64 index) {
   undefined("index", what->left->name, what->place, CALLER);
 }
 EMU_EXPORT void __ubsan_handle_shift_out_of_bounds(Operands* what, u64, u64 distance) {
-  emu_fault.offset = what->right->integer(distance), emu_fault.extent = what->left->bits();
+  if (!on_device()) return;
+  Fault& fault = wide_shift ? *wide_shift : emu_fault;
+  if (wide_shift && fault.kind[0]) return;
+  fault.offset = what->right->integer(distance), fault.extent = what->left->bits();
+  if (wide_shift) return void(describe(fault, "wide shift").site = site_of(CALLER));
   undefined("shift", "", what->place, CALLER);
 }
 EMU_EXPORT void __ubsan_handle_float_cast_overflow(Operands* what, u64 raw) {

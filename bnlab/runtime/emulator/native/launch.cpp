@@ -197,10 +197,13 @@ void launch(const Launch& launch) {
   if (check_configuration(w.stream)) return;
 
   running = &launch, launcher = pthread_self(), record_limit = 0;
+  Fault shift = {};
+  wide_shift = &shift;
   map_memory(launch), watch(block_seconds);
   const bool faulted = attempt(mode == CHECKED ? CHECK : mode == RECORDED ? RECORD : RUN);
   Fault warning = emu_warning;
   for (const char* c = emu_printed; *c; c++) unprinted.add(*c);
+  if (shift.kind[0]) context.fault = shift, send_report(context, WARNING);
   if (faulted && !strcmp(emu_fault.kind, "launch bounds")) {
     refuse(cudaErrorInvalidValue, "the block has more threads than its __launch_bounds__ allow");
   } else {
