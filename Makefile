@@ -61,7 +61,7 @@ notebooks: install  ## rerun the notebooks and save their outputs
 cpu-bench:  ## time what the docs quote on the CPU, record it, and rewrite their figures
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tools/cpu_bench.py $(ARGS)
 
-gpu-check:  ## run every GPU test and record the result
+gpu-check:  ## run every GPU test and record the result; ARGS=--resume goes on
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tools/gpu_check.py $(ARGS)
 
 gpu-bench:  ## time the benchmark grid on the GPU and record it

@@ -1,6 +1,6 @@
 """The jobs of tools/gpu_check.py that are not a command already. Each exits with 0 only if it passed.
 
-python tools/gpu_parts.py check DTYPE | kernels | standalone | notebook PATH   [--backend emulator]
+python tools/gpu_parts.py check DTYPE MODE | kernels | windows | standalone | notebook PATH
 """
 
 import argparse
@@ -19,7 +19,7 @@ import bnlab
 from bnlab import functional
 from bnlab.dtypes import FLOATS
 from bnlab.errors import InputError
-from bnlab.runtime.arrays import from_numpy
+from bnlab.runtime.arrays import from_numpy, to_numpy
 from bnlab.zoo import data_path
 
 LAYOUTS = ("contiguous", "channels_last")
@@ -41,7 +41,7 @@ def forced(function, strategy, used):
     return call
 
 
-def check(backend, dtype):
+def check(backend, dtype, mode):
     """bnlab.check on our own kernels, in both layouts and every strategy."""
     functions = {
         "inference": bnlab.batch_norm,
@@ -50,25 +50,39 @@ def check(backend, dtype):
         "backward_eval": partial(bnlab.batch_norm_backward, training=False),
     }
     failed = 0
-    for mode, function in functions.items():
-        for strategy in [None] if mode == "inference" else functional.STRATEGIES:
-            call = forced(partial(function, backend=backend, poison=True), strategy, used := [])
-            report = bnlab.check(
-                call, mode=mode, dtypes=[dtype], layouts=LAYOUTS, ranks=(2, 3, 4, 5), progress=False
-            )
-            print(
-                f"{dtype} {mode}, strategy {strategy} in {len(used)} calls:", "pass" if report.ok else report
-            )
-            failed += not (report.ok and used)
+    for strategy in [None] if mode == "inference" else functional.STRATEGIES:
+        call = forced(partial(functions[mode], backend=backend, poison=True), strategy, used := [])
+        report = bnlab.check(
+            call, mode=mode, dtypes=[dtype], layouts=LAYOUTS, ranks=(2, 3, 4, 5), progress=False
+        )
+        print(f"{dtype} {mode}, strategy {strategy} in {len(used)} calls:", "pass" if report.ok else report)
+        failed += not (report.ok and used)
     return not failed
 
 
-def kernels(backend):
-    """Every kernel on small, awkward sizes, for compute-sanitizer to watch."""
+def without_pool(backend):
+    """In a pool, an access past one array lands in the next."""
     if backend == "cuda":
         import cupy
 
-        cupy.cuda.set_allocator(None)  # in a pool, an access past one array lands in the next
+        cupy.cuda.set_allocator(None)
+
+
+def windows(backend):
+    """Convolution and pooling, tuned and plain, for compute-sanitizer to watch."""
+    from tests.compile.graphs import assert_close
+    from tests.compile.windows import blocks, geometries, in_torch
+
+    without_pool(backend)
+    for net, plain in itertools.product((blocks(), geometries(seed=0)), (False, True)):
+        model = bnlab.compile(net.proto, backend=backend, plain=plain)
+        assert_close(model(*net.given), in_torch(net.proto, *net.given))
+    return True
+
+
+def kernels(backend):
+    """Every BN kernel on small, awkward sizes, for compute-sanitizer to watch."""
+    without_pool(backend)
     up = partial(from_numpy, kind="cupy" if backend == "cuda" else "numpy")
     rng, used = np.random.default_rng(0), []
     shapes = [(5, 3, 7), (9, 2, 264), (37, 5), (300, 24)]  # each family, with and without 16-byte accesses
@@ -85,8 +99,7 @@ def kernels(backend):
             forced(bnlab.batch_norm_backward, strategy, used)(
                 dy, x, p, mean, inv_std, backend=backend, **back
             )
-    if backend == "cuda":
-        cupy.cuda.Device().synchronize()
+    to_numpy(x)  # waits for the kernels
     print(f"{len(used)} training and backward calls")
     return set(used) == set(functional.STRATEGIES)
 
@@ -116,7 +129,7 @@ def notebook(backend, path):
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (check, kernels, standalone, notebook)}
+    jobs = {job.__name__: job for job in (check, kernels, windows, standalone, notebook)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("arguments", nargs="*")

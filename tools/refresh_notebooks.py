@@ -98,7 +98,8 @@ def refresh(path: Path, options: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(ROOT.glob("notebooks/*.ipynb")))
+    every = sorted([*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("notebooks/extras/*.ipynb")])
+    parser.add_argument("notebooks", nargs="*", type=Path, default=every)
     parser.add_argument("--pictures", type=Path, metavar="DIR", help="also write every picture here")
     parser.add_argument("--stamp-only", action="store_true", help="update the set-up cell and run nothing")
     options = parser.parse_args()

@@ -24,7 +24,7 @@ class Recorded(Displayable):
             for name in self.sections:
                 if section := card.get(name):
                     same = section["templates"] == records.templates_hash("cuda")
-                    age = "today's kernel templates" if same else "kernel templates that have changed since"
+                    age = "today's kernel templates and runtime" if same else "code that has changed since"
                     blocks.append(Heading(f"Recorded on {card['card']}: {name}"))
                     blocks.append(Text(f"Not run here: recorded on {section['date']}, with {age}.", "muted"))
                     blocks += _BLOCKS[name](section)
@@ -38,8 +38,16 @@ def recorded(*sections: str, folder: Path | None = None) -> Recorded:
     return Recorded([records.load(path, [records.CARD]) for path in paths], sections or SECTIONS)
 
 
+def _verdict(part: records.Record) -> Text:
+    """Records from before `state` existed have only `ok`, and call a time-out a failure."""
+    failed = part["summary"].partition("failed: ")[2].split(", ")
+    if "state" not in part and all(name.endswith("(out of time)") for name in failed):
+        return Text("not finished", "muted")
+    return Text(part["state"], "muted") if part["ok"] is None and "state" in part else verdict(part["ok"])
+
+
 def _check(section: records.Record) -> list[Block | str]:
-    rows = [[name, verdict(part["ok"]), part["summary"]] for name, part in section["parts"].items()]
+    rows = [[name, _verdict(part), part["summary"]] for name, part in section["parts"].items()]
     versions = ", ".join(f"{name} {version}" for name, version in section["versions"].items())
     return [f"Versions: {versions}.", Table(["part", "verdict", "result"], rows)]
 

@@ -16,17 +16,30 @@ from bnlab.graph.writing import write_files
 
 Record = dict[str, Any]
 BENCH, CARD = "bnlab-bench-1", "bnlab-gpu-1"
-_CPU_ONLY = ("*.cpp", "vector.h", "pairs.h", "vectors.j2", "fetch.h", "panels.h")
+_CPU_ONLY = ("*.cpp", "cpu_*", "cpu*/*", "vector.h", "pairs.h", "vectors.j2", "fetch.h", "panels.h")
+# All that writes CUDA, or stands between a call and its launches.
+_CUDA_PATH = (
+    "codegen", "functional", "nn", "runtime/arrays", "runtime/cuda", "runtime/launches.py",
+    "kernel/nvidia.py", "kernel/on_cuda.py",
+)  # fmt: skip
+
+
+def files_hash(root: Path, patterns: Collection[str], without: Collection[str] = ()) -> str:
+    """Of the names and contents of these files, and of all in these folders."""
+    found = {path for pattern in patterns for top in root.glob(pattern) for path in (top, *top.rglob("*"))}
+    digest = hashlib.sha256()
+    for path in sorted(found):
+        if path.is_file() and not any(map(path.match, ("__pycache__/*", ".*", *without))):
+            digest.update(b"%s\0%s\0" % (path.relative_to(root).as_posix().encode(), path.read_bytes()))
+    return digest.hexdigest()[:16]
 
 
 def templates_hash(backend: str) -> str:
-    """Of the back end's kernel templates, so that a record can tell whether it is of today's kernels."""
-    folder = Path(bnlab.__file__).parent / "codegen/templates"
-    digest = hashlib.sha256()
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        if not any(map(path.match, _CPU_ONLY if backend == "cuda" else ("*.cu",))):
-            digest.update(f"{path.relative_to(folder).as_posix()}\0{path.read_text()}\0".encode())
-    return digest.hexdigest()[:16]
+    """Tells whether a record is of today's kernels. For CUDA, their generator and runtime count too."""
+    package = Path(bnlab.__file__).parent
+    if backend == "cuda":
+        return files_hash(package, _CUDA_PATH, _CPU_ONLY)
+    return files_hash(package / "codegen/templates", ["*"], ["*.cu"])
 
 
 def stamp(backend: str) -> Record:

@@ -39,6 +39,7 @@ class LaunchList:
                 args = tuple(self.value(a) if isinstance(a, int | Expr) else a for a in each.args)
                 name, block = program.functions[each.function], tuple(map(self.value, each.block))
                 # It reads its inputs before it waits, so it may overlap only our previous launch.
+                # That is of its own step, so the arena has not handed its scratch to this one.
                 overlaps = each.overlaps and launched
                 self.launches.append(Resolved(name, args, grid, block, self.value(each.shared), overlaps))
             launched = isinstance(each, Launch) and all(grid)
