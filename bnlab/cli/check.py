@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bnlab.cli import JsonOption, finish
-from bnlab.cli.suite_options import Budget, Convention, Dtypes, Eps, Mode, Momentum, Ranks, given, split
+from bnlab.cli.suite_options import Budget, Convention, Dtypes, Eps, Momentum, Ranks, given, split
 from bnlab.errors import InputError
 
 if TYPE_CHECKING:
     from bnlab.show import Report
 
 _TARGETS = (
-    "file.py:function, file.cu[:kernel], library.so:function, module:name, or saved arrays (files or "
-    "a folder)."
+    "file.py:function, file.cu[:name], library.so:function, module:name, or saved arrays (files or a folder)."
 )
 
 
 def command(
     targets: Annotated[list[str] | None, typer.Argument(help=_TARGETS, metavar="TARGET...")] = None,
-    mode: Mode = "inference",
+    mode: Annotated[
+        str | None, typer.Option(help="inference (default), train, backward, backward_eval or running.")
+    ] = None,
     starter: Annotated[Path | None, typer.Option(help="Write a .py, .cu or .c file to start from.")] = None,
     arrays: Annotated[str | None, typer.Option(help="numpy (default), torch, torch-cuda or cupy.")] = None,
     dtypes: Dtypes = None,
@@ -39,6 +40,16 @@ def command(
     varying: Annotated[bool, typer.Option("--allow-varying", help="Let results vary between runs.")] = False,
     convention: Convention = None,
     launch: Annotated[str | None, typer.Option(help="For a .cu file: 'grid, block[, shared bytes]'.")] = None,
+    bind: Annotated[
+        list[str] | None, typer.Option(help="For a .cu file: what a parameter is.", metavar="THEIRS=OURS")
+    ] = None,
+    fused: Annotated[
+        list[str] | None, typer.Option(help="What follows the BatchNorm, in order: residual, relu, or none.")
+    ] = None,
+    include: Annotated[
+        list[str] | None, typer.Option("-I", help="For a .cu file: a folder of headers.")
+    ] = None,
+    define: Annotated[list[str] | None, typer.Option("-D", help="For a .cu file: NAME[=VALUE].")] = None,
     backend: Annotated[str | None, typer.Option(help="For a .cu file: cuda or emulator.")] = None,
     opset: Annotated[int | None, typer.Option(help="For an ONNX back end: test this opset alone.")] = None,
     eps: Eps = None,
@@ -52,7 +63,7 @@ def command(
     if starter:
         from bnlab.verify.starters import write_starter
 
-        commands = write_starter(starter, mode)
+        commands = write_starter(starter, mode or "inference")
         print(f"Wrote {starter}. To check it:\n{commands}")
         return
     assert targets
@@ -61,6 +72,8 @@ def command(
     )
     live |= given(skip=split(skip), strict=strict or None, optional_affine=optional_affine or None)
     live |= given(deterministic=False if varying else None, launch=launch, backend=backend, opset=opset)
+    live |= given(bind=_pairs(bind), include=include, define=define)
+    live |= given(fused=() if fused == ["none"] else split(fused))
     saved = given(eps=eps, momentum=momentum, channel_axis=channel_axis)
     with redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the report
         report = _run(targets, live, saved, given(mode=mode, convention=convention))
@@ -82,6 +95,15 @@ def _run(targets: list[str], live: dict[str, Any], saved: dict[str, Any], common
     report = check(thing, **common, **(options | live))
     report.target = targets[0]
     return report
+
+
+def _pairs(bindings: list[str] | None) -> dict[str, str] | None:
+    found: dict[str, str] = {}
+    for binding in bindings or ():
+        theirs, _, ours = (part.strip() for part in binding.partition("="))
+        if not (theirs and ours) or found.setdefault(theirs, ours) != ours:
+            raise InputError(f"Can't read --bind {binding}. Write THEIRS=OURS, once for each parameter.")
+    return found or None
 
 
 def _refuse(options: dict[str, Any], kind: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from bnlab.errors import InputError
 from bnlab.verify.adapters import CFunction
+from bnlab.verify.adapters.target import CUDA_SUFFIXES, split_target
 from bnlab.verify.comparing.files import SUFFIXES
 
 _MODULE = "bnlab_checked"
@@ -23,18 +24,20 @@ def is_saved(target: str) -> bool:
 
 def load_target(target: str) -> tuple[Any, dict[str, Any]]:
     """The thing, and the options of `check` that its file sets."""
-    where, _, name = (
-        (target, "", "") if Path(target).is_file() else re.split(r"(?<!:)(:)(?!:)|$", target, maxsplit=1)
-    )
+    where, name = split_target(target)
     path = Path(where)
     suffix = path.suffix.lower()
     is_library = bool({".so", ".dylib"} & set(path.suffixes))
     if not path.is_file():
-        if is_library or suffix in (".py", ".cu", ".c", ".cpp") or not re.fullmatch(r"\w+(\.\w+)*", where):
+        if (
+            is_library
+            or suffix in (".py", ".c", ".cpp", *CUDA_SUFFIXES)
+            or not re.fullmatch(r"\w+(\.\w+)*", where)
+        ):
             raise InputError(f"There is no file {where}. Check the path, or write one with --starter.")
         return _python(where, name), {}
-    if suffix == ".cu":
-        return _kernel(path, name)
+    if suffix in CUDA_SUFFIXES:
+        return target, {}
     if suffix == ".py":
         return _python(path, name or "batch_norm"), {}
     if is_library:
@@ -71,17 +74,3 @@ def _python(where: Path | str, name: str) -> Any:
         raise InputError(
             f"{where} has no {name!r}. Write {where}:NAME, with one of: {', '.join(names)}."
         ) from error
-
-
-def _kernel(path: Path, name: str) -> tuple[Any, dict[str, Any]]:
-    from bnlab.kernel import Kernel
-    from bnlab.runtime.emulator.source import kernels
-
-    source = path.read_text(encoding="utf-8-sig", errors="replace")
-    names = [name] if name else list(kernels(source))
-    if len(set(names)) != 1:
-        raise InputError(
-            f"{path} has {len(names)} __global__ kernels ({', '.join(names)}). Write {path}:NAME."
-        )
-    rule = re.search(r"//\s*bnlab launch:(.*)", source)
-    return Kernel(source, names[0]), {"launch": rule[1].strip()} if rule else {}

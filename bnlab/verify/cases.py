@@ -22,6 +22,7 @@ class Case:
     """`shape` is (N, C, ...) in every layout. `mixed` gives float32 parameters to a 16-bit x.
 
     `magnitude` multiplies the offset of "offset" data, and what the kinds in `data.STRETCHED` stretch.
+    `fused` lists what follows the normalisation, in order: "residual", "relu".
     """
 
     mode: str
@@ -39,6 +40,7 @@ class Case:
     spatial: bool = True
     seed: int = 0
     magnitude: float = 1.0
+    fused: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         one_of(self.mode, MODES, "mode")
@@ -46,6 +48,7 @@ class Case:
         one_of(self.dtype, DTYPES, "dtype")
         one_of(self.layout, LAYOUTS, "layout")
         one_of(self.convention, modes.CONVENTIONS, "convention")
+        object.__setattr__(self, "fused", modes.check_fused(self.fused, self.mode))
         object.__setattr__(self, "shape", tuple(map(int, self.shape)))
         if len(self.shape) < 2 or min(self.shape) < 0 or not self.shape[1]:
             raise InputError(
@@ -93,6 +96,8 @@ class Case:
                 row[:whole].reshape(-1, data.PERIOD)[:], row[whole:] = pattern, pattern[: len(row) - whole]
         if mode.keyword:
             inputs[mode.keyword] = getattr(self, mode.keyword)
+        for step in self.fused:
+            inputs[step] = True if step == "relu" else data.residual(inputs, self.seed)
         return inputs
 
     def expected(self) -> dict[str, Array]:

@@ -4,7 +4,8 @@ import ast
 import bisect
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,14 +16,16 @@ from bnlab.verify.suite.names import canonical
 
 Rule = Callable[[tuple[int, ...]], tuple[Any, ...]]  # shape -> (grid, block[, shared bytes])
 
-_SIZES = tuple(sizes_of((1, 1)))
+Size = Callable[[str, tuple[int, ...]], Any]  # a name and a shape -> its value
+
+SIZES = tuple(sizes_of((1, 1)))
 _LONGEST = 1 << 27  # past 65535 blocks of 1024 threads
 _EXAMPLE = 'launch="<<<cdiv(total, 256), 256>>>" or launch=lambda N, C, inner: (C, 256)'
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: operator.floordiv,
+    ast.Div: lambda a, b: a // b if isinstance(a, int) and isinstance(b, int) else a / b,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
@@ -34,10 +37,24 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def launch_rule(launch: Any) -> Rule:
+def require_rule(launch: Any) -> Any:
     if not isinstance(launch, str) and not callable(launch):
-        raise InputError(f"A kernel needs a launch rule that gives its grid and block: {_EXAMPLE}.")
-    rule = _from_text(launch) if isinstance(launch, str) else _from_function(launch)
+        raise InputError(
+            f"A kernel needs a launch rule that gives its grid and block: {_EXAMPLE}. "
+            "Or name the host function that launches it."
+        )
+    return launch
+
+
+def launch_rule(launch: Any, theirs: Mapping[str, str] | None = None) -> Rule:
+    """`theirs` gives the meaning of the kernel's own names for sizes, which the rule may use too."""
+
+    def size(name: str, shape: tuple[int, ...]) -> Any:
+        if theirs and name in theirs:
+            return evaluate(theirs[name], shape)
+        return _size(name, shape)
+
+    rule = (_from_text if isinstance(require_rule(launch), str) else _from_function)(launch, size)
     try:
         example = rule((3, 5, 2, 4))
     except (SyntaxError, TypeError, ZeroDivisionError) as error:
@@ -46,6 +63,8 @@ def launch_rule(launch: Any) -> Rule:
         raise InputError(
             f"The launch rule gives {example!r}, not (grid, block) or (grid, block, shared bytes)."
         )
+    if any(isinstance(n, float) for part in example for n in (part if isinstance(part, tuple) else [part])):
+        raise InputError(f"The launch rule gives {example!r}, not whole numbers. Write it like {_EXAMPLE}.")
     return rule
 
 
@@ -89,35 +108,47 @@ def _cap(rule: Rule, axis: int, along: int) -> Cap | None:
     return Cap(axis, most, shape(first + step + 1), shape(3 * step))
 
 
-def _size(name: str) -> str:
-    if (size := canonical(name, _SIZES)) is None:
-        raise InputError(f"The launch rule uses {name!r}. The sizes that it may use are {', '.join(_SIZES)}.")
-    return size
+def names_in(launch: Any) -> set[str]:
+    return set(
+        re.findall(r"\w+", launch) if isinstance(launch, str) else inspect.signature(launch).parameters
+    )
 
 
-def _from_function(launch: Callable[..., Any]) -> Rule:
-    parameters = inspect.signature(launch).parameters.values()
-    names = [p.name if p.name == "shape" else _size(p.name) for p in parameters if p.default is p.empty]
-    return lambda shape: launch(*({**sizes_of(shape), "shape": shape}[name] for name in names))
+def _size(name: str, shape: tuple[int, ...]) -> int:
+    if (size := canonical(name, SIZES)) is None:
+        raise SyntaxError(f"{name!r} is none of the sizes {', '.join(SIZES)}")
+    return sizes_of(shape)[size]
 
 
-def _from_text(text: str) -> Rule:
-    text = text.strip().removeprefix("<<<").removesuffix(">>>").strip()
+def evaluate(text: str, shape: tuple[int, ...], size: Size = _size) -> Any:
+    """Arithmetic on the sizes, as C does it. Anything else is a SyntaxError."""
 
-    def value(node: ast.AST, sizes: dict[str, int]) -> Any:
+    def value(node: ast.AST) -> Any:
         match node:
-            case ast.Constant(int(number)):
+            case ast.Constant(int(number) | float(number)):
                 return number
             case ast.Name(name):
-                return sizes[_size(name)]
+                return size(name, shape)
             case ast.Tuple(items):
-                return tuple(value(item, sizes) for item in items)
+                return tuple(map(value, items))
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](
-                    operator.index(value(left, sizes)), operator.index(value(right, sizes))
-                )
+                a, b = value(left), value(right)
+                if not isinstance(a, tuple) and not isinstance(b, tuple):
+                    return _OPERATORS[type(op)](a, b)
             case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
-                return _FUNCTIONS[name](*(value(argument, sizes) for argument in arguments))
-        raise SyntaxError(f"{ast.unparse(node)} is not whole-number arithmetic, cdiv, min, max or dim3")
+                return _FUNCTIONS[name](*map(value, arguments))
+        raise SyntaxError(f"{ast.unparse(node)} is not arithmetic, cdiv, min, max or dim3")
 
-    return lambda shape: value(ast.parse(text, mode="eval").body, sizes_of(shape))
+    return value(ast.parse(text, mode="eval").body)
+
+
+def _from_function(launch: Callable[..., Any], size: Size) -> Rule:
+    names = [p.name for p in inspect.signature(launch).parameters.values() if p.default is p.empty]
+    return lambda shape: launch(*(shape if name == "shape" else size(name, shape) for name in names))
+
+
+def _from_text(text: str, size: Size) -> Rule:
+    text = text.strip().removeprefix("<<<").removesuffix(">>>").strip()
+    return lambda shape: evaluate(text, shape, size)

@@ -4,13 +4,11 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from bnlab.errors import InputError
 from bnlab.verify.adapters.target import ARRAYS, Target
 from bnlab.verify.cases import Case
-from bnlab.verify.suite.entries import Entry
 from bnlab.verify.suite.modes import MODES, one_of
 
 # A faulty layer doesn't behave as a BatchNorm, so only its names can tell what its vectors are.
@@ -87,20 +85,13 @@ class ModuleTarget(Target):
         # With no way to pass them, it is judged at its own. One with no eps at all should have the usual one.
         own = {"eps": (norm and norm.eps) or Case.eps, "momentum": (norm and norm.momentum) or Case.momentum}
         used = ("momentum",) if mode == "running" else ("eps",)
-        self.fixed: dict[str, Any] = {key: own[key] for key in used if key not in self.settings}
-        self.absent = {role for role in ("scale", "bias") if role not in self.names} & set(MODES[mode].inputs)
-
-    def adjust(self, entries: list[Entry]) -> list[Entry]:
-        return [
-            replace(entry, case=entry.case.but(absent=tuple(sorted(self.absent)), **self.fixed))
-            for entry in entries
-        ]
+        fixed: dict[str, Any] = {key: own[key] for key in used if key not in self.settings}
+        absent = tuple(role for role in ("bias", "scale") if role in {*MODES[mode].inputs} - {*self.names})
+        self.fixed = fixed | ({"absent": absent} if absent else {})
 
     def notes(self) -> list[str]:
-        notes = [
-            f"it takes no {key}, so every case had {key} = {value:g}" for key, value in self.fixed.items()
-        ]
-        return notes + [f"its children were bypassed: {', '.join(self.children)}"] * bool(self.children)
+        bypassed = [f"its children were bypassed: {', '.join(self.children)}"] * bool(self.children)
+        return super().notes() + bypassed
 
     def function(self, case: Case) -> Callable[..., Any]:
         def call(*arrays: Any, **_: float) -> Any:

@@ -2,12 +2,15 @@
 
 import inspect
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
+from bnlab.dtypes import compute_type
 from bnlab.errors import InputError
 from bnlab.verify.cases import Case
 from bnlab.verify.comparing import patterns
@@ -16,6 +19,7 @@ from bnlab.verify.suite.entries import BUDGET, RANKS, Entry
 from bnlab.verify.suite.layouts import LAYOUTS
 from bnlab.verify.suite.modes import MODES, TENSORS, one_of
 
+CUDA_SUFFIXES = (".cu", ".cuh")
 ARRAYS = {
     "numpy": "NumPy arrays",
     "torch": "torch tensors",
@@ -35,8 +39,12 @@ class Target:
     kind: str
     backend: str
     arguments = ""  # the options that a reproduction must repeat, as Python
+    bindings: Mapping[str, str] = MappingProxyType({})
+    fixed: Mapping[str, Any] = MappingProxyType({})  # the fields of a Case that it leaves no choice of
     layouts = tuple(LAYOUTS)
     repeat = True
+    fuses = False  # whether it can be told of a ReLU or a residual
+    default_mode = "inference"
     arrays = "numpy"
     dtypes: tuple[str, ...] = ("float32",)
     mixed = True
@@ -48,8 +56,17 @@ class Target:
         """Something with the signature of the case's mode."""
         raise NotImplementedError
 
+    def pinned(self, case: Case) -> Case:
+        return case.but(**self.fixed) if self.fixed else case
+
     def adjust(self, entries: list[Entry]) -> list[Entry]:
-        return entries
+        """Leaves out the groups that vary what is fixed."""
+        idle = {"no scale or bias" if key == "absent" else key for key in self.fixed}
+        kept: dict[Case, Entry] = {}
+        for entry in entries:
+            if entry.group not in idle and not (entry.case.data == "periodic" and self.fixed.get("fused")):
+                kept.setdefault(case := self.pinned(entry.case), replace(entry, case=case))
+        return list(kept.values())
 
     def launch_symptoms(self, case: Case) -> dict[str, str]:
         """What is wrong with the case's launch, whatever the values. The case may be far too large to run."""
@@ -57,7 +74,17 @@ class Target:
 
     def notes(self) -> list[str]:
         """Limits of the verdict that came to light during the runs."""
-        return []
+        notes = [
+            f"it takes no {key}, so every case had {key} = {self.fixed[key]:g}"
+            for key in ("eps", "momentum")
+            if key in self.fixed
+        ]
+        if absent := self.fixed.get("absent"):
+            notes.append(f"it takes no {' or '.join(absent)}, so it was judged without")
+        if steps := self.fixed.get("fused"):
+            words = {"relu": "a ReLU", "residual": "adding the residual"}
+            notes.append(f"y was judged as BatchNorm, then {', then '.join(words[step] for step in steps)}")
+        return notes
 
     def close(self) -> None:
         pass
@@ -66,8 +93,10 @@ class Target:
 class FunctionTarget(Target):
     kind = "a function"
     ranks = None
+    fuses = True
 
-    def __init__(self, fn: Callable[..., Any], mode: str, arrays: str) -> None:
+    def __init__(self, fn: Callable[..., Any], mode: str, arrays: str, fused: tuple[str, ...] = ()) -> None:
+        self.fixed = {"fused": fused} if fused else {}
         self.fn, self.arrays = fn, one_of(arrays, ARRAYS, "kind of array")
         self.name = getattr(fn.func if isinstance(fn, partial) else fn, "__name__", type(fn).__name__)
         self.backend = f"called with {ARRAYS[arrays]}"
@@ -78,10 +107,11 @@ class FunctionTarget(Target):
         except ValueError:  # some built-in functions have none
             return
         try:
-            signature.bind(*spec.inputs, **({spec.keyword: 0} if spec.keyword else {}))
+            signature.bind(*spec.inputs, **dict.fromkeys(filter(None, {spec.keyword, *fused} - {"relu"})))
         except TypeError as error:
             raise InputError(
-                f"Mode {mode!r} calls {spec.signature()}, but {self.name} takes "
+                f"Mode {mode!r} calls {spec.signature()}{' with residual=' * ('residual' in fused)}, "
+                f"but {self.name} takes "
                 f"({', '.join(signature.parameters)}): "
                 f"{error}. Choose another mode, or wrap the function."
             ) from error
@@ -102,25 +132,29 @@ class PointerTarget(Target):
     def function(self, case: Case) -> Callable[..., Any]:
         mode = MODES[case.mode]
 
-        def call(*arrays: Array, **keywords: float) -> Any:
+        def call(*arrays: Array, **keywords: Any) -> Any:
             values: dict[str, Any] = {
                 **dict(zip(mode.inputs, arrays, strict=True)),
                 **keywords,
                 **sizes_of(case.shape),
             }
-            x, vector = values["x"], values[mode.inputs[-1]]
-            if case.mode == "running":  # in place
-                self.run(case, values)
-                return None
-            dtype = np.dtype(np.float32) if vector is None else vector.dtype
+            x = values["x"]
+            dtype = compute_type(x.dtype) if case.mixed else x.dtype
             for name in mode.outputs:
                 values[name] = patterns.poisoned(
                     *((x.shape, x.dtype) if name in TENSORS else (case.shape[1:2], dtype))
                 )
-            present = self.run(case, values)
-            return [values[name] if name in present else None for name in mode.outputs]
+            present = set(self.run(case, values)) & set(mode.outputs)
+            # With none, it has updated the running statistics in place.
+            return [values[name] if name in present else None for name in mode.outputs] if present else None
 
         return call
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """`file:ns::name` as the file and the name."""
+    where, *name = [target] if Path(target).is_file() else re.split(r"(?<!:):(?!:)", target, maxsplit=1)
+    return where, "".join(name)
 
 
 def sizes_of(shape: tuple[int, ...]) -> dict[str, int]:

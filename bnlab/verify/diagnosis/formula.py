@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.verify.comparing.difference import Array
-from bnlab.verify.suite.modes import CONVENTIONS, MODES, TENSORS, Inputs, count_of
+from bnlab.verify.suite.modes import CONVENTIONS, MODES, TENSORS, Inputs, count_of, fuse, fused_steps
 
 Change = Callable[..., Any]  # (the right value, the Formula so far) -> the wrong value
 
@@ -96,7 +96,8 @@ class Formula:
         std = hook("std", np.sqrt(hook("var + eps", self["var"] + self["eps"])))
         inv_std = hook("inv_std", 1 / std)
         x_hat = hook("x_hat", hook("centred", self["x"] - pick(self["mean"])) * pick(inv_std))
-        return [hook("y", hook("scaled", x_hat * pick(self["scale"])) + pick(self["bias"]))]
+        y = hook("y", hook("scaled", x_hat * pick(self["scale"])) + pick(self["bias"]))
+        return [fuse(y, hook("fused", fused_steps(self.inputs)), self.values.get("residual"))]
 
     def _train(self) -> list[Any]:
         self._moments()
@@ -157,7 +158,7 @@ class Formula:
         return per_channel if index is None else np.reshape(per_channel, self.C)[index]
 
     def _widen(self, name: str, value: Any) -> Any:
-        if name in ("eps", "momentum"):
+        if name in ("eps", "momentum", "relu"):
             return np.float64(value)
         if name in TENSORS:
             return np.asarray(value, np.float64)

@@ -11,7 +11,9 @@ from bnlab.verify.cases import Case
 from bnlab.verify.comparing.difference import by_channel
 from bnlab.verify.diagnosis.evidence import Evidence, Faults
 from bnlab.verify.diagnosis.faults import brackets, loops, named, slips
+from bnlab.verify.diagnosis.faults.normalising import fused
 from bnlab.verify.diagnosis.formula import Fault, Formula, evaluate
+from bnlab.verify.suite.modes import fused_steps
 
 _MAX_FAULTS = 4  # faults in one formula
 _BEAM = (2, 1, 0)  # beam width at each depth, for known faults and again for the rest
@@ -146,7 +148,8 @@ def _singles(
     seed: Evidence, deep: bool, tiles: tuple[int, ...] | None, beside: Faults = ()
 ) -> Iterator[Faults]:
     """Each fault, after those `beside` it. With no `tiles`, faults in loops are left out."""
-    known, sized = named(seed.mode), () if tiles is None else loops.sized(seed.mode, tiles)
+    known = (*fused(fused_steps(seed.inputs)), *named(seed.mode))
+    sized = () if tiles is None else loops.sized(seed.mode, tiles)
     if not seed.has_numbers:  # almost any slip can make NaN
         sized, deep = (), False
     # Each costs a pass over the data, so the likeliest at this size come first.

@@ -38,20 +38,23 @@ class Caller:
     def call(self, case: Case, inputs: Inputs) -> CallResult:
         given = {name: self._place(case, name, inputs[name]) for name in self.mode.inputs}
         keywords = {self.mode.keyword: inputs[self.mode.keyword]} if self.mode.keyword else {}
+        beside = (
+            {"residual": self._place(case, "residual", inputs["residual"])} if "residual" in inputs else {}
+        )
         if case.size < 1 << 16:
             # The allocator hands freed memory out again: an output that is never written then shows as such.
             _ = [patterns.poisoned(shape, inputs["x"].dtype) for shape in (case.shape, case.shape[1:2]) * 8]
             del _
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            result = self.target.function(case)(*given.values(), **keywords)
+            result = self.target.function(case)(*given.values(), **keywords, **beside)
         if case.mode == "running":
             in_place = given.pop("running_mean"), given.pop("running_var")
             result = in_place if result is None else result
         outputs = {name: self._output(case, name, value) for name, value in self._named(result).items()}
         changed = [
             name
-            for name, value in given.items()
+            for name, value in (given | beside).items()
             if value is not None
             and not same_bits(channels_first(host_array(value, name), _layout(case, name)), inputs[name])
         ]

@@ -1,6 +1,6 @@
 """`bnlab.check`: run anyone's BatchNorm through the conformance suite, and say why it fails."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -22,7 +22,7 @@ from bnlab.verify.suite.runner import Runner
 def check(
     fn: Any,
     *,
-    mode: str = "inference",
+    mode: str | None = None,
     arrays: str = "numpy",
     dtypes: Any = None,
     layouts: Any = ("contiguous",),
@@ -37,11 +37,18 @@ def check(
     cases: Sequence[Case] | None = None,
     seed: int = 0,
     launch: Callable[..., Any] | str | None = None,
+    bind: Mapping[str, Any] | None = None,
+    fused: str | Sequence[str] | None = None,
+    include: Sequence[Any] = (),
+    define: Sequence[str] = (),
     backend: str | None = None,
     opset: int | None = None,
     progress: bool = True,
 ) -> CheckReport:
-    """Check a function, a PyTorch layer or class, a `bnlab.Kernel` with its `launch`, or an `onnx.backend`.
+    """Check a function, a PyTorch layer or class, CUDA, or an `onnx.backend`.
+
+    CUDA is "file.cu:name", a `bnlab.Kernel` with its `launch`, or a host function. `bind` says what its
+    parameters are, where their names don't.
 
     | mode                    | fn is called as                                | and returns              |
     | inference               | fn(x, scale, bias, mean, var, eps=)            | y                        |
@@ -56,10 +63,13 @@ def check(
         if not cases or not all(isinstance(case, Case) and case.mode == cases[0].mode for case in cases):
             raise InputError("cases must be a list of one or more Case objects, all of one mode.")
         mode = cases[0].mode
-    one_of(mode, MODES, "mode")
+    if mode is not None:
+        one_of(mode, MODES, "mode")
     if convention is not None:
         convention = one_of(str(convention).lower(), CONVENTIONS, "convention")
-    target = adapt(fn, mode, arrays=arrays, launch=launch, backend=backend, opset=opset)
+    cuda = {"launch": launch, "backend": backend, "bind": bind, "include": include, "define": define}
+    target = adapt(fn, mode, arrays=arrays, opset=opset, fused=fused, **cuda)
+    mode = mode or target.default_mode
     if cases is not None:  # a case with an illegal launch is never run, so it needs no budget
         budget = max([SMALLEST_BUDGET, *(case.size for case in cases if not target.launch_symptoms(case))])
     elif budget is None:
@@ -87,7 +97,9 @@ def check(
     entries = plan((target.ranks or RANKS) if ranks is None else ranks)
     for layout in {entry.case.layout for entry in entries}:
         one_of(layout, target.layouts, f"layout for {target.kind}")
-    report = CheckReport(target.name, mode, target.backend, arguments=target.arguments)
+    report = CheckReport(
+        target.name, mode, target.backend, bindings=dict(target.bindings), arguments=target.arguments
+    )
     with closing(target):
         runner = Runner(Caller(target, mode), budget, repeat=deterministic and target.repeat)
         if ranks is None and cases is None and target.ranks is None and not strict:
@@ -102,6 +114,8 @@ def check(
             entries = _settle(runner, entries, wanted, report)
         _examine(runner, entries, report, progress)
         report.notes += target.notes()
+    if target.fuses and any(cause.startswith("a ReLU is applied") for cause in report.causes):
+        report.note("if the ReLU is meant, pass fused='relu' (--fused relu)")
     if report.convention and not wanted:
         report.convention = conventions.reconsider(report.convention, report.findings)
     return report

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bnlab.verify.comparing.difference import Array
-from bnlab.verify.suite.modes import count_of
+from bnlab.verify.suite.modes import Inputs, count_of
 
 # kind: how a report says that only this data fails
 KINDS = {
@@ -122,6 +122,14 @@ def draw(
 
     vectors = {"scale": scale, "bias": bias, "mean": mean, "var": var}
     return {"x": tensor(x), "dy": tensor(dy)} | {name: v.reshape(-1) for name, v in vectors.items()}
+
+
+def residual(inputs: Inputs, seed: int) -> Array:
+    """Values as large as y, so that neither hides the other."""
+    x = inputs["x"]
+    size = sum(np.abs(inputs[k].astype(np.float64)) for k in ("scale", "bias") if inputs[k] is not None)
+    size = np.reshape(size + (inputs["scale"] is None), (-1, *[1] * (x.ndim - 2)))
+    return (np.random.default_rng(seed).integers(-1000, 1001, x.shape) / 1000 * size).astype(x.dtype)
 
 
 def _spike(count: int, dtype: str) -> float:

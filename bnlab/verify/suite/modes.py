@@ -1,16 +1,19 @@
 """The five things that can be checked: their arguments, their results and the right values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from bnlab import conventions, reference
 from bnlab.errors import InputError
 from bnlab.verify.comparing.difference import Array
 
 Inputs = Mapping[str, Any]  # arrays with channels on axis 1, and eps or momentum
-TENSORS = ("x", "dy", "y", "dx")  # every other array has one value per channel
+TENSORS = ("x", "dy", "y", "dx", "residual")  # every other array has one value per channel
+FUSED = ("residual", "relu")  # steps that may follow y. Inputs hold them as keys, in their order
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,27 @@ def count_of(shape: tuple[int, ...]) -> int:
     return math.prod(shape[:1] + shape[2:])
 
 
+def check_fused(fused: Any, mode: str) -> tuple[str, ...]:
+    steps = tuple(
+        one_of(s, FUSED, "fused step") for s in (fused if isinstance(fused, list | tuple) else [fused])
+    )
+    if len(set(steps)) < len(steps) or (steps and "y" not in MODES[mode].outputs):
+        raise InputError(
+            f"Can't fuse {', '.join(steps)} in mode {mode!r}. Each step follows y, at most once."
+        )
+    return steps
+
+
+def fused_steps(inputs: Inputs) -> list[str]:
+    return [name for name in inputs if name in FUSED]
+
+
+def fuse(y: Array, steps: Iterable[str], residual: Any) -> Array:
+    for step in steps:
+        y = np.maximum(y, 0) if step == "relu" else y + np.asarray(residual, np.float64)
+    return y
+
+
 def expected(mode: str, inputs: Inputs, convention: str = "pytorch") -> dict[str, Array]:
     """The float64 reference's results, by name."""
     arguments = [inputs[name] for name in MODES[mode].inputs]
@@ -80,4 +104,6 @@ def expected(mode: str, inputs: Inputs, convention: str = "pytorch") -> dict[str
         )
     else:
         results = reference.batch_norm_backward(*arguments, training=mode == "backward")
-    return dict(zip(MODES[mode].outputs, results, strict=True))
+    first, *rest = results
+    first = fuse(first, fused_steps(inputs), inputs.get("residual"))
+    return dict(zip(MODES[mode].outputs, (first, *rest), strict=True))

@@ -51,7 +51,9 @@ def misplaces_parameters(runner: Runner, plain: Case) -> bool:
         case = plain.but(shape=shape)
         inputs = case.inputs()
         same = {
-            name: np.full_like(inputs[name], inputs[name][0]) for name in ("scale", "bias") if name in inputs
+            name: np.full_like(inputs[name], inputs[name][0])
+            for name in ("scale", "bias")
+            if inputs.get(name) is not None
         }
         if (
             runner.attempt(case, inputs | same).symptoms

@@ -47,6 +47,7 @@ class CheckReport(Report):
     accuracy: list[Accuracy] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     convention: str | None = None
+    bindings: dict[str, str] = field(default_factory=dict)  # what each parameter of CUDA code was given
     ranks: tuple[int, ...] = ()  # those that the verdict covers
     arguments: str = field(default="", repr=False)  # the options that a reproduction must repeat
     target: str | None = field(default=None, repr=False)  # as the command line named it
@@ -84,6 +85,7 @@ class CheckReport(Report):
         total, failed = (sum(getattr(g, key) for g in self.groups) for key in ("cases", "failed"))
         only = f", {ranks.describe(self.ranks)}" if self.ranks and set(RANKS) - set(self.ranks) else ""
         only = "" if [group.name for group in self.groups] == ["given"] else only
+        renamed = ", ".join(f"{theirs} = {ours}" for theirs, ours in self.bindings.items() if theirs != ours)
         return Document(
             f"{self.subject}: {self.mode}, {self.backend}{only}",
             Text(f"Passed: {total} cases{only}.", "pass")
@@ -93,6 +95,7 @@ class CheckReport(Report):
             f"It {'follows' if self.ok else 'was judged by'} {describe_convention(self.convention)}."
             if self.convention
             else None,
+            Text(f"Called with {renamed}.", "muted") if renamed else None,
             *(Text(f"Note: {note}", "muted") for note in self.notes),
             *(
                 block
@@ -137,7 +140,7 @@ class CheckReport(Report):
             yield Table(["output", "dtype", "ordinary data", "far from zero"], rows)
 
     def _snippet(self, case: Case) -> Code:
-        names = ", ".join(MODES[self.mode].inputs + ((k,) if (k := MODES[self.mode].keyword) else ()))
+        names = ", ".join(filter(None, (*MODES[self.mode].inputs, MODES[self.mode].keyword, *case.fused)))
         imports, load = "", ""
         if self.target:
             imports, load = (

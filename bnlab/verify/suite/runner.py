@@ -57,7 +57,7 @@ class Runner:
         if (symptoms := self.caller.target.launch_symptoms(case)) or case.size > self.budget:
             trial = Trial(case, symptoms)
         else:
-            trial = self.attempt(case, case.inputs())
+            trial = self.attempt(case, self.caller.target.pinned(case).inputs())
         self._latest = trial
         self.trials[case] = trial if case.size <= SMALL else replace(trial, evidence=None)
         return trial

@@ -126,6 +126,8 @@ class _Model:
         steps = self._steps(inv_std)
         # |x| + |mean| <= |x - mean| + 2 |mean|: the second term lets the folded form x * a + b pass.
         constant = slope * (2 * steps * np.abs(mean) + d_mean * (1 + d_inv)) + (steps + self.stored) * bias
+        if "residual" in self.inputs:  # a ReLU only shrinks an error
+            constant = constant + (steps + self.stored) * np.abs(self.inputs["residual"].astype(np.float64))
         return np.abs(self.x - mean) * (slope * (steps + self.stored + d_inv)) + constant
 
     def _steps(self, inv_std: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bnlab.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from bnlab.verify.diagnosis.faults.builders import fault, one, rounded, swap, zero
-from bnlab.verify.diagnosis.formula import Fault
+from bnlab.verify.diagnosis.formula import Change, Fault
 
 
 def forward() -> Iterator[Fault]:
@@ -120,3 +120,24 @@ def activations() -> Iterator[Fault]:
         "y",
         lambda v, f: (v - f["mean"]) * f["inv_std"] * f["scale"] + f["bias"],
     )
+
+
+def fused(steps: list[str]) -> Iterator[Fault]:
+    """Mistakes in the steps that follow y."""
+
+    def without(step: str) -> Change:
+        return lambda v, f: [other for other in v if other != step]
+
+    if "relu" in steps:
+        yield fault("the ReLU is missing", "fused", without("relu"))
+        early = {"scaled": lambda v, f: np.maximum(v, 0), "fused": without("relu")}
+        yield Fault("the ReLU comes before the bias is added", early)
+    if "residual" in steps:
+        yield fault("the residual is ignored (never added)", "fused", without("residual"))
+        yield fault("the residual is subtracted", "residual", lambda v, f: -v)
+    if len(steps) == 2:
+        order = "before" if steps[1] == "relu" else "after"
+        text = (
+            f"the ReLU comes {order} the residual is added (if that is meant, pass fused={(*steps[::-1],)})"
+        )
+        yield fault(text, "fused", lambda v, f: v[::-1])
