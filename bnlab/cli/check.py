@@ -91,8 +91,8 @@ def _run(targets: list[str], live: dict[str, Any], saved: dict[str, Any], common
     if len(targets) > 1:
         raise InputError("Give one thing to check, or several files of saved arrays.")
     _refuse(saved, "code, which is run on the suite's own cases")
-    thing, options = load_target(targets[0])
-    report = check(thing, **common, **(options | live))
+    thing, _ = load_target(targets[0])
+    report = check(thing, **common, **live)
     report.target = targets[0]
     return report
 

@@ -23,7 +23,7 @@ def is_saved(target: str) -> bool:
 
 
 def load_target(target: str) -> tuple[Any, dict[str, Any]]:
-    """The thing, and the options of `check` that its file sets."""
+    """The thing, and no options: `check` reads a CUDA file itself. Saved snippets unpack the pair."""
     where, name = split_target(target)
     path = Path(where)
     suffix = path.suffix.lower()
