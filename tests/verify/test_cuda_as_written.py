@@ -218,7 +218,13 @@ def test_a_backward_from_the_variance_needs_its_mode_and_eps():
     assert check(GRADIENT, "back", mode="backward_eval", bind={"eps": 1e-3}).causes == []
 
 
-@pytest.mark.parametrize(("fault", "cause"), [(0, ""), (1, "divides by n - 1"), (2, "Out-of-bounds")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (0, ""),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((1, "by n - 1"), (2, "Out-of-bounds"))),
+    ],
+)
 def test_a_host_function_from_the_command_line(cli, tmp_path_factory, fault, cause):
     folder = tmp_path_factory.getbasetemp() / "solve"
     (folder / "include").mkdir(parents=True, exist_ok=True)

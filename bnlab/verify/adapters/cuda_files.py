@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bnlab.errors import InputError
+from bnlab.errors import CompileError, InputError
 from bnlab.kernel import HostFunction, Kernel, Source
 from bnlab.runtime.emulator.signature import plain
 from bnlab.runtime.emulator.source import host_functions, kernels
@@ -39,7 +39,11 @@ def cuda_target(
         target = KernelTarget(code, mode, launch, backend, stated, fused)
         target.arguments = f", launch={launch!r}" if isinstance(launch, str) else ", launch=launch"
     elif launch is None:
-        target = HostTarget(code, mode, backend, stated, fused)
+        try:
+            target = HostTarget(code, mode, backend, stated, fused)
+        except CompileError as error:
+            remedy = "check reads one file: write one that has an #include for each."
+            raise CompileError(str(error).replace("Name every file of the program.", remedy)) from None
     else:
         raise InputError(f"{code.name} is a host function, which makes its own launches. Leave launch out.")
     target.arguments += "".join(f", {option}={value!r}" for option, value in options.items() if value)
