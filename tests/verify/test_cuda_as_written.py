@@ -210,6 +210,16 @@ def test_a_whole_training_step_is_judged_one_mode_at_a_time():
     assert {row.output for row in train.accuracy} == {"y", "mean"}
 
 
+def test_a_folded_scale_and_shift_is_not_taken_for_training():
+    source = """
+    __global__ void apply(float* x, const float* scale, const float* shift, int C, int HW, int total) {
+      const int i = blockIdx.x * blockDim.x + threadIdx.x;
+      if (i < total) x[i] = x[i] * scale[i / HW % C] + shift[i / HW % C];
+    }"""
+    with pytest.raises(InputError, match="only a part of a BatchNorm"):
+        check(source, "apply")
+
+
 def test_a_backward_from_the_variance_needs_its_mode_and_eps():
     with pytest.raises(InputError, match="Give the mode"):
         check(GRADIENT, "back")

@@ -61,7 +61,8 @@ def readings(
         raise InputError(f"{name} has no parameter {unknown[0]!r} to bind. It has: {', '.join(by_name)}.")
     meanings = {key: _stated(name, by_name[key], ours, mode) for key, ours in given.items() if key in by_name}
     free = [p for p in parameters if p.name not in meanings]
-    doubtful = [p.name for p in free if not p.pointer and _key(p.name) in _DOUBTFUL and _is_whole(p)]
+    numbers = [p for p in free if not p.pointer and (_is_whole(p) or _key(p.name) in ("n", "size"))]
+    doubtful = [p.name for p in numbers if _key(p.name) in _DOUBTFUL]
     guessed = {p.name: _by_name(p, mode) for p in free if p.name not in doubtful}
     if lost := [by_name[key] for key, role in guessed.items() if role is None]:
         raise _unknown(name, lost, mode)
@@ -80,7 +81,7 @@ def readings(
     return [{key: each[key] for key in by_name} for each in found]
 
 
-def in_place(meanings: Meanings, mode: str) -> str | None:
+def in_place(meanings: Mapping[str, str], mode: str) -> str | None:
     """The role of the one array that is both the first input and the first result."""
     pair = {MODES[mode].inputs[0], MODES[mode].outputs[0]} & set(meanings.values())
     return pair.pop() if len(pair) == 1 and mode != "running" else None

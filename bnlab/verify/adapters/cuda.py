@@ -1,34 +1,26 @@
-"""A CUDA kernel or host function as the thing to check: how it is called, and what it is taken to compute."""
+"""What someone's CUDA is taken to compute: by its names, and where they leave a doubt, by a small run."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from bnlab.dtypes import FLOATS, compute_type
 from bnlab.errors import InputError, KernelError
-from bnlab.kernel import UNJUDGED, Parameter
-from bnlab.runtime.backends import cuda_backend
 from bnlab.runtime.emulator.signature import plain
 from bnlab.verify.adapters import binding
 from bnlab.verify.adapters.binding import Meanings
-from bnlab.verify.adapters.launch import evaluate, names_in
-from bnlab.verify.adapters.target import PointerTarget
+from bnlab.verify.adapters.cuda_call import CudaCall
 from bnlab.verify.cases import Case
 from bnlab.verify.comparing import patterns
 from bnlab.verify.comparing.difference import Array
-from bnlab.verify.suite.entries import Entry
-from bnlab.verify.suite.modes import MODES, TENSORS, one_of
+from bnlab.verify.suite.modes import MODES
 from bnlab.verify.suite.names import canonical, undecorated
 
-# Just past the limit of grid.y. More would be slow to emulate.
-_EMULATOR_BUDGET = 1 << 16
-_PLANE = ("inner", "H", "W", "count", "total")
 _OTHER_ACTIVATION = re.compile(r"leaky|[lp]relu|relu6|gelu|silu|swish|mish|sigmoid|tanh")
 
 
-class CudaTarget(PointerTarget):
+class CudaTarget(CudaCall):
     """With no `mode`, it is inference, unless the code can only be computing the statistics itself."""
 
     fuses = True
@@ -36,113 +28,13 @@ class CudaTarget(PointerTarget):
     def __init__(
         self, code: Any, mode: str | None, backend: str | None, bind: Mapping[str, str], fused: Any
     ) -> None:
-        self.code, self.name, self.given = code, code.name, bind
-        self.device = one_of(backend or cuda_backend(), ("cuda", "emulator"), "back end for a kernel")
-        self.backend = "on the GPU (cuda)" if self.device == "cuda" else "on the emulator, not a GPU"
-        if self.device == "emulator":  # which is deterministic, and looks for races itself
-            self.budget, self.repeat = _EMULATOR_BUDGET, False
-        self.parameters: Sequence[Parameter] = code.compile(self.device)
-        self._nvrtc, self._assumed = True, list[str]()
-        self.default_mode = mode or self._likely_mode()
-        if mode or self.default_mode != "inference":  # or that has been done
-            self._settle(self.default_mode)
+        super().__init__(code, backend)
+        self.given, self._assumed = bind, list[str]()
+        self.default_mode = self._settle(mode) if mode else self._likely_mode()
         self._pin(self.default_mode, fused)
 
-    def invoke(self, shape: tuple[int, ...], arguments: list[Any]) -> Any:
-        raise NotImplementedError
-
-    def knows_planes(self) -> bool:
-        used = {canonical(name, _PLANE) for ours in self.bindings.values() for name in names_in(ours)}
-        return used != {None}
-
-    def adopt(self, meanings: Meanings) -> None:
-        self.bindings = meanings
-        self.roles = set(meanings.values())
-        arrays = {meanings[p.name]: p for p in self.parameters if p.pointer and p.dtype is not None}
-        types = {role: p.dtype for role, p in arrays.items() if role.isidentifier() and role != "null"}
-        x = next((types[role] for role in TENSORS if role in types), np.dtype("f"))
-        for role, dtype in types.items():
-            if dtype not in FLOATS or (dtype.itemsize < x.itemsize) or (role in TENSORS and dtype != x):
-                raise InputError(
-                    f"Can't check {self.name} with {arrays[role]} beside tensors of {x}. The tensors need "
-                    "one floating-point type, and the other arrays one that is no narrower."
-                )
-        self.dtypes = (x.name,)
-        self.mixed = x.itemsize > 2 or all(t != x for role, t in types.items() if role not in TENSORS)
-        self.ranks = PointerTarget.ranks if self.knows_planes() or "C" not in self.roles else (2,)
-
-    def adjust(self, entries: list[Entry]) -> list[Entry]:
-        """Drops empty batches: a grid can't be empty, so a caller skips them."""
-        return [entry for entry in super().adjust(entries) if entry.case.size]
-
-    def run(self, case: Case, values: dict[str, Any]) -> list[str]:
-        mode = MODES[case.mode]
-        first, result = mode.inputs[0], mode.outputs[0]
-        shared = binding.in_place(self.bindings, case.mode)
-        known = self._completed(self.pinned(case), values) | ({shared: values[first]} if shared else {})
-        before = values[first].copy() if shared or self._normalises_x(case.mode) else None
-        arguments = [self._argument(p, known, case.shape) for p in self.parameters]
-        self._nvrtc &= self.invoke(case.shape, arguments).nvrtc
-        for parameter, argument in zip(self.parameters, arguments, strict=True):
-            array = known.get(self.bindings[parameter.name])
-            if isinstance(array, np.ndarray) and array is not argument:
-                written = ~patterns.is_poison(argument)
-                array[written] = argument[written]
-        if before is not None:
-            if shared:
-                values[result][...] = values[first]
-            values[first][...] = before
-        return [*self.roles, *([result] if shared else [])]
-
     def notes(self) -> list[str]:
-        notes = [*self._assumed, *super().notes()]
-        mode = MODES[self.default_mode]
-        if self.default_mode in ("train", "running"):
-            other = "running" if self.default_mode == "train" else "train"
-            results = {"running": ("running_mean", "running_var"), "train": MODES["train"].outputs}[other]
-            if unseen := [role for role in results if role in self.roles]:
-                notes.append(f"mode {other!r} examines what this one does not: {', '.join(unseen)}")
-        if binding.in_place(self.bindings, self.default_mode):
-            notes.append(
-                f"it works in place: {mode.outputs[0]} was read from the array that held {mode.inputs[0]}"
-            )
-        if scratch := [key for key, ours in self.bindings.items() if binding.ZEROS.fullmatch(ours)]:
-            notes.append(f"what it leaves in {', '.join(scratch)} was not examined")
-        return notes + ([] if self._nvrtc else [UNJUDGED])
-
-    def _normalises_x(self, mode: str) -> bool:
-        """A whole training step that works in place, of which only the running statistics are wanted."""
-        return mode == "running" and "y" not in self.roles and bool(self.roles & {"scale", "bias", "eps"})
-
-    def _completed(self, case: Case, values: dict[str, Any]) -> dict[str, Any]:
-        """The mode's own values, those that follow from them, and harmless ones for the rest."""
-        x = values["x"]
-        dtype = compute_type(x.dtype) if case.mixed else x.dtype
-        known = {"eps": case.eps, "momentum": case.momentum, "relu": int("relu" in case.fused)} | values
-        with np.errstate(all="ignore"):
-            if case.mode == "inference":
-                std = np.sqrt(values["var"].astype(np.float64) + known["eps"])
-                known |= {"std": std.astype(dtype), "inv_std": (1 / std).astype(dtype)}
-            elif "dy" in values:
-                known["var"] = (values["inv_std"].astype(np.float64) ** -2 - case.eps).astype(dtype)
-        for role in self.roles.intersection(binding.ARRAYS[case.mode]).difference(known):
-            ones = role in ("scale", "running_var")
-            known[role] = np.zeros_like(x) if role in TENSORS else np.full(case.shape[1], ones, dtype)
-        return known
-
-    def _argument(self, parameter: Parameter, known: dict[str, Any], shape: tuple[int, ...]) -> Any:
-        ours = self.bindings[parameter.name]
-        if not parameter.pointer:
-            return known[ours] if ours in known else evaluate(ours, shape)
-        if zeros := binding.ZEROS.fullmatch(ours):
-            return np.zeros(evaluate(zeros[1], shape), parameter.dtype or np.uint8)
-        array = known.get(ours)
-        if array is None or parameter.dtype is None or parameter.dtype == array.dtype:
-            return array
-        wide = patterns.poisoned(array.shape, parameter.dtype)
-        given = ~patterns.is_poison(array)
-        wide[given] = array[given]
-        return wide
+        return self._assumed + super().notes()
 
     def _likely_mode(self) -> str:
         names = [self.given.get(p.name) or undecorated(p.name) for p in self.parameters]
@@ -162,7 +54,24 @@ class CudaTarget(PointerTarget):
         elif takes("momentum") and not takes("y"):
             raise InputError(f"{self.name} takes a momentum. Give the mode: 'running', or 'train' for y.")
         self._assumed = ["no mode was given, and it computes the statistics itself: that is mode 'train'"]
+        self._settle("train")
+        if self._is_elementwise():
+            raise InputError(
+                f"{self.name} takes no mean and computes none, so it is only a part of a BatchNorm, such as "
+                "a folded scale and shift. Name the function that does the whole step, or give the mode."
+            )
         return "train"
+
+    def _is_elementwise(self) -> bool:
+        """Whether a change to one element of x reaches its own result, and no other."""
+        case = self._probe("train")
+        inputs = case.inputs()
+        before = self._try(case, inputs)
+        inputs["x"].flat[0] += 64
+        after = self._try(case, inputs)
+        if isinstance(before, KernelError) or isinstance(after, KernelError):
+            return False
+        return np.flatnonzero(before[0] != after[0]).tolist() == [0]
 
     def _computes_the_mean(self) -> bool:
         if all(p.const for p in self.parameters if self.bindings[p.name] == "mean"):
@@ -173,7 +82,7 @@ class CudaTarget(PointerTarget):
         self._try(case, inputs)
         return bool(np.allclose(inputs["mean"].astype("f"), 2, 0.02))
 
-    def _settle(self, mode: str) -> None:
+    def _settle(self, mode: str) -> str:
         """Of the readings of its names, adopts the only one under which it stays in bounds and writes all."""
         readings = binding.readings(self.name, self.parameters, mode, self.given)
         self.adopt(readings[0])
@@ -195,6 +104,7 @@ class CudaTarget(PointerTarget):
                     f"{self.name} has no parameter for the result {result}, and does not change {first}. "
                     "Name the function that does the whole step, or choose another mode."
                 )
+        return mode
 
     def _only_fit(self, readings: list[Meanings], mode: str) -> Meanings:
         def words(meanings: Meanings) -> str:
@@ -329,7 +239,7 @@ class CudaTarget(PointerTarget):
     def _try(self, case: Case, inputs: dict[str, Any]) -> list[Array] | KernelError:
         arrays = [inputs[name] for name in MODES[case.mode].inputs]
         try:
-            return self.function(case)(*arrays)  # type: ignore[no-any-return]
+            return self.function(case)(*arrays)
         except KernelError as error:
             return error
 
