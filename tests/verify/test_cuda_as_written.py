@@ -146,6 +146,7 @@ def test_a_kernel_in_place_with_no_scale_bias_or_eps():
     assert "eps is 1e-3" in check(IN_PLACE, "normalise", fault=0, bind={"eps": 1e-5}).causes[0]
 
 
+@pytest.mark.slow
 def test_a_fault_is_not_blamed_on_a_guess():
     with pytest.raises(InputError, match=r"(?s)N may be total or count.*Out-of-bounds"):
         check(IN_PLACE, "normalise", "cdiv(total + 1, 64), 64", fault=1)
@@ -156,6 +157,7 @@ def test_a_fault_is_not_blamed_on_a_guess():
         check(IN_PLACE, "normalise", "cdiv(N, 64), 64", fault=0)
 
 
+@pytest.mark.slow
 def test_an_in_place_kernel_that_does_not_loop_over_a_capped_grid():
     (cause,) = check(IN_PLACE, "normalise", "min(cdiv(total, 64), 100), 64", fault=0).causes
     assert "caps grid.x at 100 blocks" in cause
@@ -179,6 +181,7 @@ def test_a_fused_residual_and_relu(fault, cause):
             exec(report.snippet, {"fn": bnlab.Kernel(FUSED, "bn_add_relu")})
 
 
+@pytest.mark.slow
 def test_fused_overrides_the_name():
     assert check(FUSED, "bn_add_relu", fault=1, fused=()).causes == []
     assert check(FUSED, "bn_add_relu", fault=2, fused=("relu", "residual")).causes == []
@@ -202,6 +205,7 @@ def test_a_fused_function(mode, dtype):
         assert "--fused relu" in " ".join(unexpected.notes)
 
 
+@pytest.mark.slow
 def test_a_whole_training_step_is_judged_one_mode_at_a_time():
     options = {"launch": "C, 1", "bind": {"work": "zeros(2 * C)"}}
     train, running = check(STEP, "step", **options), check(STEP, "step", mode="running", **options)
@@ -220,6 +224,7 @@ def test_a_folded_scale_and_shift_is_not_taken_for_training():
         check(source, "apply")
 
 
+@pytest.mark.slow
 def test_a_backward_from_the_variance_needs_its_mode_and_eps():
     with pytest.raises(InputError, match="Give the mode"):
         check(GRADIENT, "back")
