@@ -48,5 +48,10 @@ def __getattr__(name: str) -> Any:
     return value
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext bnlab` calls."""
+    import_module("bnlab.magic").register(shell)
+
+
 def __dir__() -> list[str]:
     return sorted([*__all__, *_MODULES])

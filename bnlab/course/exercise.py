@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bnlab.errors import BnlabError
-from bnlab.kernel import Accesses, Kernel
+from bnlab.kernel import Accesses, Kernel, Source
 from bnlab.runtime.backends import cuda_backend
 from bnlab.runtime.emulator.lexical import code_of
 from bnlab.show import Code, Displayable, Document, Report, Text
@@ -71,9 +71,10 @@ class Exercise(Displayable):
     def document(self) -> Document:
         return Document(f"Exercise {self.name}: grid {self.grid}, block {self.block}", self.stub)
 
-    def check(self, source: str) -> Attempt:
+    def check(self, source: str | Source) -> Attempt:
         """Run `source` under the emulator's checks, and then on the GPU if there is one. Never raises."""
-        if code_of(source).split() == code_of(self.stub).split():
+        text = source.text if isinstance(source, Source) else source
+        if code_of(text).split() == code_of(self.stub).split():
             return Attempt(self, False, "Not solved yet: fill in the stub, and run the cell again.", [])
         accesses, backends = None, ["emulator"]
         try:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bnlab
+from bnlab.runtime import cxx
 
 
 class Nest:
@@ -153,6 +154,8 @@ __global__ void k(const int* x, int* y, int shape, int n) {
     ids=["turns", "nested loops", "calls", "recursion", "early return", "barrier", "continue"],
 )
 def test_lanes_meet_again(shape, requests, sectors):
+    if shape == 6 and "__clang__" in cxx.identity(cxx.compiler()):
+        pytest.skip("Clang makes two nested loops of this one")
     accesses = shapes.record(1, 32, np.ones(256, "i"), np.zeros(33, "i"), shape, 4)
     assert (accesses.total("requests", "x"), accesses.total("moved", "x")) == (requests, 32 * sectors)
     assert accesses.total("requests", "y", "write") == 1

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import bnlab
+from bnlab.runtime import cxx
 
 CASES = """
 __device__ void transpose(const float* x, float* y, float* tile, int row) {
@@ -160,7 +161,7 @@ def test_a_struct_moves_in_pieces_of_its_alignment():
     rows = [record(which, 1).traffic for which in (5, 6, 7)]
     reads = [(row.requests, row.sectors) for traffic in rows for row in traffic if row.buffer == "x"]
     assert reads[:2] == [(1, 16), (3, 12)]
-    if "__clang__" not in bnlab.runtime.cxx.identity(bnlab.runtime.cxx.compiler()):  # it tells no alignment
+    if "__clang__" not in cxx.identity(cxx.compiler()):  # it tells no alignment
         assert reads[2] == (4, 16)
 
 

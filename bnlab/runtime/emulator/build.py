@@ -62,6 +62,11 @@ _GCC_BRANCHES = (
     *("-fsanitize-coverage=trace-pc,trace-cmp", "-fno-thread-jumps"),
     "--param=max-jump-thread-duplication-stmts=0",
 )
+# Code that Clang merges from two branches has no line.
+_CLANG_BRANCHES = (
+    *("-fsanitize-coverage=bb,no-prune,trace-pc,trace-cmp", "-mllvm", "-enable-tail-merge=false"),
+    *("-mllvm", "-simplifycfg-hoist-common=false", "-mllvm", "-simplifycfg-sink-common=false"),
+)
 # GCC's AddressSanitizer leaves accesses out, so it only lays out the variables, and ThreadSanitizer's pass,
 # forced on beside it, reports the accesses. That one sees a call's struct only if a constructor copies it.
 _GCC_ACCESSES = (
@@ -160,7 +165,7 @@ def _flags(flavour: Flavour, source: str, entries: int) -> tuple[str, ...]:
         # native/lockstep.cpp follows the basic blocks, and the frames of calls that are not inlined.
         flags = "-O1", "-DEMU_COUNTED", *_WATCHED, "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls"
         if clang:
-            flags += ("-fsanitize-coverage=bb,no-prune,trace-pc,trace-cmp",)
+            flags += _CLANG_BRANCHES
             return *flags, *clang_accesses, "-fno-sanitize-address-use-after-scope"
         return *flags, "-fsanitize=thread", *_GCC_TSAN, "-fno-tree-sra", *_GCC_BRANCHES
     flags = "-O0", *_WATCHED, f"-fsanitize={_UNDEFINED}", "-finstrument-functions"

@@ -1,0 +1,127 @@
+"""`%%cuda`, in a real Jupyter kernel."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import bnlab
+from bnlab.course import EXERCISES
+
+manager = pytest.importorskip("jupyter_client.manager", reason="needs Jupyter")
+psutil = pytest.importorskip("psutil", reason="comes with ipykernel")
+ROOT = Path(__file__).parents[2]
+
+
+class Notebook:
+    def __init__(self):
+        self.manager, self.client = manager.start_new_kernel(cwd=str(ROOT))
+
+    def run(self, cell, interrupt_at=None):
+        """The cell's status, and all the text that it showed."""
+        shown = []
+
+        def show(message):
+            content = message["content"]
+            shown.extend(content.get("traceback", []))
+            shown.append(content.get("text") or content.get("data", {}).get("text/plain", ""))
+            if interrupt_at and interrupt_at in content.get("text", ""):
+                self.manager.interrupt_kernel()
+
+        reply = self.client.execute_interactive(cell, output_hook=show, stop_on_error=False, timeout=120)
+        return reply["content"]["status"], "\n".join(filter(None, shown))
+
+    def descendants(self):
+        return set(psutil.Process(self.manager.provisioner.pid).children(recursive=True))
+
+
+@pytest.fixture(scope="module")
+def notebook():
+    notebook = Notebook()
+    assert notebook.run("import numpy as np\n%load_ext bnlab") == ("ok", "")
+    yield notebook
+    notebook.client.stop_channels()
+    notebook.manager.shutdown_kernel()
+
+
+def test_kernels_become_names(notebook):
+    notebook.run("n = 3")
+    cell = """%%cuda -D N={n}
+    namespace a { __global__ void add(float* x) { x[threadIdx.x] += N; } }
+    template <class T, bool B> __global__ void scale(T* x) { x[threadIdx.x] *= B + 1; }"""
+    status, shown = notebook.run(cell)
+    assert status == "ok"
+    assert "Defined add, scale[...]." in shown
+    use = "x = np.ones(2, 'f'); add.launch(1, 2, x); scale[float, True].launch(1, 2, x); x.tolist()"
+    assert notebook.run(use) == ("ok", "[8.0, 8.0]")
+    assert "cell:2 | namespace a" in notebook.run("add.launch(1, 3, x, backend='emulator')")[1]
+    assert "Give its arguments first" in notebook.run("scale.launch(1, 2, x)")[1]
+
+
+@pytest.mark.parametrize(
+    ("cell", "said"),
+    [
+        ("%%cuda\n__global__ void k(float* x) {\n  x[0] = missing;\n}", "cell:3"),
+        ("\n\n%%cuda\n\n#include <nowhere.h>\n", "cell:5"),
+        ("%%cuda\nint helper() { return 1; }", "no main to run"),
+        ("%%cuda --profile\n__global__ void k() {}", "--profile is for a program"),
+        ("%%cuda --prof\nint main() {}", "unrecognized arguments: --prof"),
+        ("%%cuda -D 'A\nint main() {}", "No closing quotation"),
+        ("%%cuda --card Voodoo\nint main() {}", "No card is known"),
+        ("%%cuda --exercise none\nint a;", "There are: centre"),
+    ],
+)
+def test_an_error_fails_the_cell_with_no_traceback(notebook, cell, said):
+    status, shown = notebook.run(cell)
+    assert status == "error"
+    assert said in shown
+    assert "Traceback" not in shown
+    assert len(shown.splitlines()) < 6
+
+
+def test_an_answer_is_checked(notebook):
+    head, exercise = "%%cuda --exercise centre\n", EXERCISES["centre"]
+    status, shown = notebook.run(head + exercise.stub)
+    assert (status, "Not solved yet" in shown) == ("ok", True)
+    assert "Solved." in notebook.run(head + exercise.solution)[1]
+    assert notebook.run("_.ok") == ("ok", "True")
+
+
+PROGRAM = """
+__global__ void k(float* x, int stride) {
+  x[threadIdx.x * stride] = 1;
+}
+int main(int, char** argv) {
+  float* x;
+  cudaMalloc(&x, 1024);
+  int stride = atoi(argv[1]);
+  for (int i = 0; i < 2; i++) k<<<1, 32>>>(x, stride);
+  printf("stride %d\\n", stride), fflush(stdout);
+  for (volatile int spin = stride == 2; spin;) {}
+  return cudaDeviceSynchronize() || stride == 3;
+}"""
+
+
+def test_a_program_runs_fails_or_is_interrupted(notebook):
+    status, shown = notebook.run(f"%%cuda --profile -- 8{PROGRAM}")
+    assert status == "ok"
+    assert shown.startswith("stride 8")
+    assert "2 launches" in shown
+    assert "cell:3: Writing x takes 32 sectors a request, where 4 would do." in shown
+    for stride, said in (3, "exit status was 1"), (9, "cell:3 | x[threadIdx.x * stride] = 1;"):
+        status, shown = notebook.run(f"%%cuda --profile -- {stride}{PROGRAM}")
+        assert (status, said in shown, "Traceback" in shown) == ("error", True, False)
+    before = notebook.descendants()
+    status, shown = notebook.run(f"%%cuda --profile -- 2{PROGRAM}", interrupt_at="stride 2")
+    assert (status, shown.split()) == ("error", ["stride", "2", "Interrupted."])
+    assert notebook.run("1 + 1") == ("ok", "2")
+    assert notebook.descendants() <= before
+
+
+def test_the_wheel_installs_the_extension():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    ((folder, target),) = project["tool"]["hatch"]["build"]["targets"]["wheel"]["shared-data"].items()
+    package = json.loads((ROOT / folder / "package.json").read_text())
+    assert (target, package["version"]) == (f"share/jupyter/labextensions/{package['name']}", bnlab.__version__)
+    assert (ROOT / folder / package["jupyterlab"]["_build"]["load"]).is_file()
