@@ -84,7 +84,8 @@ static void count_request(unsigned node, int warp, unsigned mask, const unsigned
   while (mask) {
     const unsigned region = operands[__builtin_ctz(mask)][1];
     // A GPU moves a struct in aligned pieces of at most 16 bytes, each with a request of its own.
-    size_t address[32], alignment = step.bytes | (step.loose ? 4 : WIDEST);
+    // In shared memory, NVIDIA's compiler can know the address to be better aligned than the type is.
+    size_t address[32], alignment = step.bytes | (step.loose && active[region]->space != SHARED ? 4 : WIDEST);
     unsigned here = 0;
     EMU_EACH_LANE(l, mask) {
       if (operands[l][1] != region) continue;
