@@ -123,5 +123,8 @@ def test_the_wheel_installs_the_extension():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     ((folder, target),) = project["tool"]["hatch"]["build"]["targets"]["wheel"]["shared-data"].items()
     package = json.loads((ROOT / folder / "package.json").read_text())
-    assert (target, package["version"]) == (f"share/jupyter/labextensions/{package['name']}", bnlab.__version__)
+    assert (target, package["version"]) == (
+        f"share/jupyter/labextensions/{package['name']}",
+        bnlab.__version__,
+    )
     assert (ROOT / folder / package["jupyterlab"]["_build"]["load"]).is_file()

@@ -79,6 +79,9 @@ __global__ void k(const float* x, float* y, int which, int option) {
     if (t < 16) y[32 + t] = v;  // halves
     else v += x[32 + t];
   }
+  if (which == 15 && t % 2) v += x[32 + t];  // odd
+  if (which == 16)
+    for (int i = 0; i < 32 + t % 2; i++) v += x[32 * i + t];
   if (which == 14)
     for (int i = 0; i < 64; i++) v += x[64 * i + t % 64];  // again
   y[t] = v;
@@ -179,6 +182,8 @@ def test_what_is_divergence():
     assert record(11).divergent_branches == 31
     assert found(record(12, 20)) == []  # a guard, a select, and the emulator's own branches
     assert found(record(13)) == [("divergence", "halves")]
+    assert found(record(15)) == [("divergence", "odd")]  # and not the gaps that it leaves in the sectors
+    assert found(record(16)) == []  # one iteration in 33
 
 
 def test_reading_again():

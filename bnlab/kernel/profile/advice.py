@@ -46,6 +46,8 @@ def _uncoalesced(row: LineTraffic, moved: int) -> Finding | None:
     if stride is None:
         advice = "Give each warp one run of neighbouring elements, or gather them through shared memory."
     elif abs(stride) == row.worst.width:
+        if max(lanes := row.worst.offsets) - min(lanes) >= len(lanes):
+            return None  # the gaps are idle lanes: the branch is the cause
         advice = (
             f"Start each warp's elements on a multiple of {SECTOR} bytes: pad the rows, or shift the index."
         )
@@ -101,6 +103,7 @@ def _contention(row: LineTraffic, whole: Traffic, warps: float) -> Finding | Non
 
 
 def _rereads(traffic: list[Traffic], lines: list[LineTraffic], moved: int) -> Iterator[Finding]:
+    tile = "larger" if any(row.space == "shared" for row in traffic) else "shared"
     for whole in traffic:
         times = whole.needed / whole.distinct
         # A few parameters that every warp reads stay in the cache.
@@ -112,20 +115,21 @@ def _rereads(traffic: list[Traffic], lines: list[LineTraffic], moved: int) -> It
                 "reread",
                 max(rows, key=lambda row: row.needed).line,
                 f"Warps fetch {whole.needed:,} bytes of {whole.buffer} to read {whole.distinct:,}.",
-                "Caches absorb some of that. Keep what is used again in registers, or in a shared tile.",
+                f"Caches absorb some of that. Keep what is used again in registers, or in a {tile} tile.",
             )
 
 
 def _divergence(branch: Branch, source: str, warps: int) -> Finding | None:
     text = f"The warp's lanes go different ways in {branch.divergent:,} of {branch.runs:,} runs."
-    keywords = set(re.findall(r"\b(?:if|for|while|switch)\b", source))
-    if "?" in source and not keywords:  # a GPU computes both sides of a short ?: and selects
-        return None
-    if keywords and keywords <= {"for", "while"}:
-        if branch.divergent > max(branch.runs / 4, 2 * warps):
+    if "?" in source and not re.search(r"\b(?:if|for|while|switch)\b", source):
+        return None  # a GPU computes both sides of a short ?: and selects
+    if branch.exits:
+        if branch.exits > max(branch.runs / 4, 2 * warps):
             advice = "Lanes wait for the warp's longest loop: give neighbouring threads equal work."
             return Finding("divergence", branch.line, text, advice)
-    elif branch.costly > _NOTICEABLE * branch.runs:
+        if branch.costly <= branch.exits + warps:  # the loop's first test is no exit
+            return None
+    if branch.costly > _NOTICEABLE * branch.runs:
         advice = "Unless both sides are short, give the threads that take one side neighbouring indices."
         return Finding("divergence", branch.line, text, advice)
     return None

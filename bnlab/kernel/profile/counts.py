@@ -59,8 +59,8 @@ class Request:
     @property
     def stride(self) -> int | None:
         """The bytes from each lane to the next, if they are all the same."""
-        steps = np.unique(np.diff(list(self.offsets.values())))
-        return int(steps[0]) if len(steps) == 1 else None
+        steps = np.unique(np.diff(list(self.offsets.values())) / np.diff(list(self.offsets)))
+        return int(steps[0]) if len(steps) == 1 and steps[0] % self.width == 0 else None
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ class Branch:
     runs: int  # by warps
     divergent: int  # runs in which the warp's lanes went different ways
     costly: int  # of those, all but a guard: one cut across the warp, with nothing for one side to do
+    exits: int  # of those, the ones in which lanes leave a loop
 
 
 class Counts:
@@ -99,7 +100,7 @@ class Counts:
         for row in findings.tallies:
             line = int(row["line"])
             if row["kind"] == BRANCH:
-                counts = np.array([row["runs"], row["divergent"], row["costly"]])
+                counts = np.array([row["runs"], row["divergent"], row["costly"], row["exits"]])
                 self._branches[line] = self._branches.get(line, 0) + counts
                 continue
             worst = Request(

@@ -22,6 +22,7 @@ _COUNTS = (
     "collisions",  # atomics on an address that another lane of the request has too
     *("runs", "divergent"),  # of a branch, by warps
     "costly",  # divergent runs that interleave the lanes, or give both sides work
+    "exits",  # divergent runs in which some lanes leave a loop
 )
 _WORST = "excess", "block", "warp", "width"  # of the worst request. An idle lane's offset is -1
 # emu::Tally of native/requests.cpp.

@@ -64,7 +64,7 @@ struct Ranking {
 };
 
 static void rank_nodes() {
-  for (Node& node : nodes) node.number = node.shared_head = 0;
+  for (Node& node : nodes) node.number = node.end = node.shared_head = 0;
   Ranking ranking = {};
   ranking.visit(0), free(ranking.path.items);
   // Compilers move a loop's test to its end. A second way back to the head of such a loop is an inner loop's.
@@ -73,6 +73,14 @@ static void rank_nodes() {
       if (nodes[next].rank <= node.rank && nodes[next].end == node.rank + 2)
         nodes[next].shared_head = node.test || node.next.size > 1;
   ranked = true;
+}
+
+static bool leaves_loop(const Node& node) {
+  for (const Node& head : nodes)
+    if (head.end && head.rank <= node.rank && node.rank < head.end)
+      for (unsigned next : node.next)
+        if (nodes[next].rank < head.rank || nodes[next].rank > head.end) return true;
+  return false;
 }
 
 // The place in the order at which a lane waits to go from one node to another.

@@ -7,7 +7,7 @@ constexpr int SECTOR = 32, BANKS = 32, BANK_BYTES = 4, WIDEST = 16;
 struct Tally {
   long long site, line, region, kind;
   long long accesses, bytes, distinct, requests, needed, asked, moved, passes, bank_conflicts, collisions;
-  long long runs, divergent, costly;
+  long long runs, divergent, costly, exits;
   long long excess, block, warp, width, offsets[32];  // the worst request
 };
 static List<Tally> tallies;
@@ -110,6 +110,7 @@ static void finish_requests() {
     if (node.next.size < 2 || !node.runs) continue;
     Tally branch = {node.test ? node.test : node.step.site, 0, -1, BRANCH};
     branch.runs = node.runs, branch.divergent = node.divergent, branch.costly = node.costly;
+    branch.exits = leaves_loop(node) ? node.divergent : 0;
     tallies.add(branch);
   }
 }
