@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from bnlab.errors import KernelError
+from bnlab.kernel.profile import ProgramProfile
 from bnlab.kernel.program import TIMEOUT, run_cuda
 
 
@@ -26,17 +27,27 @@ def command(
     ] = None,
     check: Annotated[bool, typer.Option(help="Look for faults, on the emulator.")] = True,
     timeout: Annotated[float, typer.Option(help="Seconds for each block, on the emulator.")] = TIMEOUT,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Count sectors, bank conflicts and divergence, by line.")
+    ] = False,
+    card: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Profile, with registers and occupancy on this card.")
+    ] = None,
 ) -> None:
     """Build a CUDA program and run it: by nvcc on a GPU, or on the emulator with every check.
 
     Exit status: the program's own; 1 for a fault that the emulator finds; 2 for bad input.
     """
+    counts = ProgramProfile(card) if profile or card else None
+    add = counts.add if counts else None
     try:
         run = run_cuda(
-            files, context.obj, include or (), define or (), backend, check, timeout=timeout, capture=False
+            files, context.obj, include or (), define or (), backend, check, add, timeout, capture=False
         )
     except KernelError as fault:
         print(fault, file=sys.stderr)
         raise typer.Exit(1) from None
+    if counts:
+        counts.document().print()
     print(*run.warnings, " ".join(run.notes), sep="\n", file=sys.stderr)
     raise typer.Exit(run.status if run.status >= 0 else 128 - run.status)

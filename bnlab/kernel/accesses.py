@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from bnlab.errors import InputError
 from bnlab.kernel.profile import Occupancy, Profile
-from bnlab.kernel.profile.counts import Counts
+from bnlab.kernel.profile.counts import VARIABLES, Counts
 from bnlab.runtime.emulator.checked import Buffer, Findings
 from bnlab.runtime.emulator.listing import Listing
 from bnlab.show.accesses import Panel, draw
@@ -34,7 +35,8 @@ class Accesses(Profile):
         super().__init__(name, counts, listing, occupancy)
         self.grid, self.block = tuple(grid), tuple(block)
         self.records, self.buffers = findings.records, findings.buffers
-        self.complete = len(self.records) == sum(row.accesses for row in self.traffic)
+        accesses = sum(row.accesses for row in self.traffic if row.buffer != VARIABLES.name)
+        self.complete = len(self.records) == accesses
 
     def plot(self, *buffers: str, blocks: int = 4) -> Any:
         """Thread against element for the first `blocks` blocks: a panel for each buffer named, or for all."""
@@ -68,5 +70,7 @@ class Accesses(Profile):
         return f"Accesses of {self.name} on the emulator: grid {self.grid}, block {self.block}"
 
     def _buffer(self, name: str) -> tuple[int, Buffer]:
-        self._space(name)
-        return next((i, buffer) for i, buffer in enumerate(self.buffers) if buffer.name == name)
+        for i, buffer in enumerate(self.buffers):
+            if buffer.name == name:
+                return i, buffer
+        raise InputError(f"{self.name} touched no {name!r}, only: {', '.join(b.name for b in self.buffers)}.")

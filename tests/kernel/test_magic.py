@@ -33,7 +33,8 @@ class Notebook:
         return reply["content"]["status"], "\n".join(filter(None, shown))
 
     def descendants(self):
-        return set(psutil.Process(self.manager.provisioner.pid).children(recursive=True))
+        children = psutil.Process(self.manager.provisioner.pid).children(recursive=True)
+        return {child for child in children if child.status() != psutil.STATUS_ZOMBIE}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_kernels_become_names(notebook):
     namespace a { __global__ void add(float* x) { x[threadIdx.x] += N; } }
     template <class T, bool B> __global__ void scale(T* x) { x[threadIdx.x] *= B + 1; }"""
     status, shown = notebook.run(cell)
-    assert status == "ok"
+    assert status == "ok", shown
     assert "Defined add, scale[...]." in shown
     use = "x = np.ones(2, 'f'); add.launch(1, 2, x); scale[float, True].launch(1, 2, x); x.tolist()"
     assert notebook.run(use) == ("ok", "[8.0, 8.0]")

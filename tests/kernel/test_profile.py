@@ -47,6 +47,7 @@ __device__ void histogram(const float* x, float* y, float* bins, int in_shared) 
   __syncthreads();
   if (in_shared) atomicAdd(&y[t], bins[t]);
 }
+__device__ float total;
 struct Plain { float a, b, c, d; };
 template <class T> __device__ void store(const float* x, float* s, int stride) {
   ((T*)s)[threadIdx.x * stride] = ((const T*)x)[threadIdx.x];
@@ -82,6 +83,7 @@ __global__ void k(const float* x, float* y, int which, int option) {
   if (which == 15 && t % 2) v += x[32 + t];  // odd
   if (which == 16)
     for (int i = 0; i < 32 + t % 2; i++) v += x[32 * i + t];
+  if (which == 17) atomicAdd(&total, v);  // variable
   if (which == 14)
     for (int i = 0; i < 64; i++) v += x[64 * i + t % 64];  // again
   y[t] = v;
@@ -137,6 +139,7 @@ def test_histograms():
     assert found(record(2, 1, block=64, x=i % 64)) == []
     pairs = record(2, 1, block=64, x=i // 2 % 64)
     assert (pairs.atomic_collisions, pairs.bank_conflicts) == (16 * 128, 0)
+    assert found(record(17)) == [("atomics", "variable")]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, fields
 
 import numpy as np
 
-from bnlab.runtime.emulator.checked import Findings
+from bnlab.runtime.emulator.checked import Buffer, Findings
 from bnlab.runtime.emulator.recording import BRANCH
 from bnlab.show.accesses import KINDS
 from bnlab.show.request import SECTOR, WARP
+
+VARIABLES = Buffer("__device__ variables", shared=False, bytes=0, itemsize=1, skew=0)
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,8 @@ class Counts:
         assert findings.tallies is not None
         self.launches += 1
         self.warps += math.prod(grid) * -(-math.prod(block) // WARP)
-        places = [(buffer.name, "shared" if buffer.shared else "global") for buffer in findings.buffers]
+        buffers = [*findings.buffers, VARIABLES]  # whose index is -1
+        places = [(buffer.name, "shared" if buffer.shared else "global") for buffer in buffers]
         self._buffers |= dict.fromkeys(places)
         for row in findings.tallies:
             line = int(row["line"])
@@ -108,7 +111,7 @@ class Counts:
                 int(row["warp"]),
                 int(row["width"]),
                 {lane: offset for lane, offset in enumerate(row["offsets"].tolist()) if offset >= 0},
-                findings.buffers[row["buffer"]].skew,
+                buffers[row["buffer"]].skew,
                 int(row["excess"]),
             )
             (buffer, space), kind = places[row["buffer"]], KINDS[row["kind"]]

@@ -9,12 +9,13 @@ from bnlab.kernel.profile import advice
 from bnlab.kernel.profile.cards import Occupancy, capability, occupancy
 from bnlab.kernel.profile.counts import Branch, Counts, LineTraffic, Traffic
 from bnlab.runtime.emulator.listing import Listing
+from bnlab.runtime.emulator.reports import RecordedLaunch
 from bnlab.show import Block, Code, Displayable, Document, Heading, Table, Text, jsonable
 from bnlab.show.request import SECTOR, draw_banks, draw_sectors
 
 _NOTE = Text(
     f"These are counts, not times. Moved is whole {SECTOR}-byte sectors for each request, with no cache. "
-    "Local, __device__ and __constant__ variables are not counted.",
+    "Loads and stores of local, __device__ and __constant__ variables are not counted.",
     "muted",
 )
 
@@ -174,9 +175,9 @@ class ProgramProfile(Displayable):
         if card is not None:
             capability(card)  # refused before the program runs
         self.card = card
-        self._kernels: dict[str, tuple[Counts, Any]] = {}
+        self._kernels: dict[str, tuple[Counts, RecordedLaunch]] = {}
 
-    def add(self, launch: Any) -> None:
+    def add(self, launch: RecordedLaunch) -> None:
         counts, _ = self._kernels.setdefault(launch.name, (Counts(), launch))
         counts.add(launch.findings, launch.grid, launch.block)
 

@@ -1,5 +1,6 @@
 """Reads what a recorded launch leaves: a record of each of its first accesses, and tallies of them all."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +34,7 @@ TALLY = np.dtype(
 
 def records(raw: bytes, library: Path) -> np.ndarray:
     rows = np.frombuffer(raw, RECORD).copy()
-    sites, which = np.unique(rows["site"], return_inverse=True)
-    rows["line"] = np.array(lines_at(library, sites.tolist()), np.int32)[which]
+    rows["line"] = _lines(library, rows["site"])
     return rows
 
 
@@ -42,6 +42,16 @@ def tallies(raw: bytes, library: Path) -> np.ndarray:
     """Branches inside the emulator's headers, and the system's, are left out: a GPU runs other code there."""
     rows = np.frombuffer(raw, TALLY).copy()
     branch = rows["kind"] == BRANCH
-    rows["line"][~branch] = lines_at(library, rows["site"][~branch].tolist())
-    rows["line"][branch] = lines_at(library, rows["site"][branch].tolist(), callers=False)
+    rows["line"][~branch] = _lines(library, rows["site"][~branch])
+    rows["line"][branch] = _lines(library, rows["site"][branch], callers=False)
     return rows[~branch | (rows["line"] > 0)]
+
+
+def _lines(library: Path, sites: np.ndarray, callers: bool = True) -> np.ndarray:
+    unique, which = np.unique(sites, return_inverse=True)
+    return _looked_up(library, tuple(unique.tolist()), callers)[which]
+
+
+@lru_cache(maxsize=256)  # a program may launch one kernel thousands of times
+def _looked_up(library: Path, sites: tuple[int, ...], callers: bool) -> np.ndarray:
+    return np.array(lines_at(library, list(sites), callers), np.int32)

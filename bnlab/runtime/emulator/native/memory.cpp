@@ -21,6 +21,7 @@ static size_t record_limit = EMU_MAX_RECORDS;  // later accesses are only counte
 static unsigned last_site;
 static void (*owned_access)(Region&, size_t offset, size_t bytes, Access how, unsigned site);  // see launch.cpp
 
+constexpr int VARIABLES = -1;  // in place of a region's index: __device__ variables, whose atomics are counted
 static void trace_access(int region, size_t offset, size_t bytes, Access how, unsigned site, bool loose);
 static void replay_finished(), forget_requests();
 
@@ -90,6 +91,7 @@ static void observe_memory(char* address, size_t bytes, Access how, const void* 
   size_t i = 0;
   while (i < active.size && size_t(address - active[i]->data) >= active[i]->bytes) i++;
   Region* const found = i < active.size ? active[i] : admit(address, bytes, how, site);
+  if (!found && purpose == RECORD && how >= ATOMIC) trace_access(VARIABLES, address - library, bytes, how, site, false);
   if (!found) return;
   Region& region = *found;
   const size_t offset = address - region.data;

@@ -2,6 +2,7 @@
 
 namespace emu {
 constexpr int SECTOR = 32, BANKS = 32, BANK_BYTES = 4, WIDEST = 16;
+constexpr size_t MAX_LIBRARY = 1u << 31;  // as far as the compiler's code reaches
 
 // One instruction's requests to one region, or one branch. Mirrored by recording.py, which explains the fields.
 struct Tally {
@@ -13,7 +14,9 @@ struct Tally {
 static List<Tally> tallies;
 static List<unsigned char*> touched;  // for each region and kind of access, a bit for each byte
 
-static Tally& tally_of(unsigned node, unsigned region) {
+static const Region& region_at(int index) { return index == VARIABLES ? undeclared : *active[index]; }
+
+static Tally& tally_of(unsigned node, int region) {
   for (unsigned known : nodes[node].tallies)
     if (tallies[known].region == region) return tallies[known];
   nodes[node].tallies.add(tallies.size);
@@ -23,10 +26,11 @@ static Tally& tally_of(unsigned node, unsigned region) {
 
 // Marks an aligned piece of a region, and returns how many of its bytes are new.
 static int touch(const Tally& tally, size_t address, size_t width) {
-  const size_t slot = tally.region * BRANCH + tally.kind;
-  const Region& region = *active[tally.region];
+  const size_t slot = (tally.region - VARIABLES) * BRANCH + tally.kind;
+  const Region& region = region_at(tally.region);
   while (touched.size <= slot) touched.add(0);
-  if (!touched[slot] && !(touched[slot] = (unsigned char*)calloc(region.bytes / 8 + 8, 1))) stop("memory", "", 0, 0);
+  const size_t bytes = tally.region == VARIABLES ? MAX_LIBRARY : region.bytes;  // calloc maps pages as they are used
+  if (!touched[slot] && !(touched[slot] = (unsigned char*)calloc(bytes / 8 + 8, 1))) stop("memory", "", 0, 0);
   const size_t bit = address - (size_t(region.data) & -WIDEST);
   unsigned short& seen = ((unsigned short*)touched[slot])[bit / WIDEST];
   const unsigned fresh = ((1u << width) - 1) << bit % WIDEST & ~seen;
@@ -64,7 +68,7 @@ static int count_passes(Tally& tally, const size_t* address, unsigned mask, size
 }
 
 static void count_piece(Tally& tally, int warp, const size_t* address, unsigned mask, size_t width) {
-  const Region& region = *active[tally.region];
+  const Region& region = region_at(tally.region);
   size_t found[32];
   const int threads = __builtin_popcount(mask), places = different(address, mask, width, found);
   for (int i = 0; i < places; i++) tally.distinct += touch(tally, found[i], width);
@@ -82,14 +86,14 @@ static void count_piece(Tally& tally, int warp, const size_t* address, unsigned 
 static void count_request(unsigned node, int warp, unsigned mask, const unsigned* const* operands) {
   const Step step = nodes[node].step;
   while (mask) {
-    const unsigned region = operands[__builtin_ctz(mask)][1];
+    const int region = operands[__builtin_ctz(mask)][1];
     // A GPU moves a struct in aligned pieces of at most 16 bytes, each with a request of its own.
     // In shared memory, NVIDIA's compiler can know the address to be better aligned than the type is.
-    size_t address[32], alignment = step.bytes | (step.loose && active[region]->space != SHARED ? 4 : WIDEST);
+    size_t address[32], alignment = step.bytes | (step.loose && region_at(region).space != SHARED ? 4 : WIDEST);
     unsigned here = 0;
     EMU_EACH_LANE(l, mask) {
-      if (operands[l][1] != region) continue;
-      alignment |= address[l] = size_t(active[region]->data) + operands[l][2] + (size_t(operands[l][3]) << 32);
+      if (int(operands[l][1]) != region) continue;
+      alignment |= address[l] = size_t(region_at(region).data) + operands[l][2] + (size_t(operands[l][3]) << 32);
       here |= 1u << l;
     }
     const size_t width = alignment & -alignment;
