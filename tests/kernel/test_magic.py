@@ -1,6 +1,8 @@
 """`%%cuda`, in a real Jupyter kernel."""
 
 import json
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -90,14 +92,15 @@ def test_an_answer_is_checked(notebook):
 
 
 PROGRAM = """
-__global__ void k(float* x, int stride) {
+template <int Size> __global__ void k(float* x, int stride) {
   x[threadIdx.x * stride] = 1;
 }
 int main(int, char** argv) {
   float* x;
   cudaMalloc(&x, 1024);
   int stride = atoi(argv[1]);
-  for (int i = 0; i < 2; i++) k<<<1, 32>>>(x, stride);
+  for (int i = 0; i < 2; i++) k<1><<<1, 32>>>(x, stride);
+  k<2><<<1, 32>>>(x, 1);
   printf("stride %d\\n", stride), fflush(stdout);
   for (volatile int spin = stride == 2; spin;) {}
   return cudaDeviceSynchronize() || stride == 3;
@@ -108,7 +111,8 @@ def test_a_program_runs_fails_or_is_interrupted(notebook):
     status, shown = notebook.run(f"%%cuda --profile -- 8{PROGRAM}")
     assert status == "ok"
     assert shown.startswith("stride 8")
-    assert "2 launches" in shown
+    assert "k<1> on the emulator: 2 launches" in shown
+    assert "k<2> on the emulator: 1 launch\n" in shown
     assert "cell:3: Writing x takes 32 sectors a request, where 4 would do." in shown
     for stride, said in (3, "exit status was 1"), (9, "cell:3 | x[threadIdx.x * stride] = 1;"):
         status, shown = notebook.run(f"%%cuda --profile -- {stride}{PROGRAM}")
@@ -129,3 +133,10 @@ def test_the_wheel_installs_the_extension():
         bnlab.__version__,
     )
     assert (ROOT / folder / package["jupyterlab"]["_build"]["load"]).is_file()
+
+
+def test_the_command_profiles_the_same_program(tmp_path, capfd):
+    (path := tmp_path / "strided.cu").write_text(PROGRAM)
+    command = [sys.executable, "-m", "bnlab", "cuda", path, "--profile", "--", "3"]
+    assert subprocess.run(command, cwd=ROOT).returncode == 1  # its own
+    assert "\nstrided.cu:3: Writing x takes 12 sectors a request, where 4 would do." in capfd.readouterr().out

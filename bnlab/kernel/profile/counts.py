@@ -13,7 +13,7 @@ from bnlab.runtime.emulator.recording import BRANCH
 from bnlab.show.accesses import KINDS
 from bnlab.show.request import SECTOR, WARP
 
-VARIABLES = Buffer("__device__ variables", shared=False, bytes=0, itemsize=1, skew=0)
+VARIABLES = Buffer("__device__", shared=False, bytes=0, itemsize=1, skew=0)
 
 
 @dataclass(frozen=True)

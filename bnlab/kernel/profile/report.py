@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
-from bnlab.errors import InputError
+from bnlab.errors import BackendError, CompileError, InputError
 from bnlab.kernel.profile import advice
 from bnlab.kernel.profile.cards import Occupancy, capability, occupancy
 from bnlab.kernel.profile.counts import Branch, Counts, LineTraffic, Traffic
@@ -89,7 +90,7 @@ class Profile(Displayable):
         row = max(rows, key=lambda row: row.worst.excess)
         worst = row.worst
         title = (
-            f"{self.name}, {self.listing.label(row.line)}: {row.kind} {row.buffer}, "
+            f"{self.name}, {self._where(row.line)}: {row.kind} {row.buffer}, "
             f"warp {worst.warp} of block {worst.block}"
         )
         if row.space == "shared":
@@ -112,7 +113,7 @@ class Profile(Displayable):
         if self.occupancy:
             blocks.append(Text(self.occupancy.summary()))
         for finding in self.findings:
-            where = f"{self.listing.label(finding.line)}: " if finding.line else ""
+            where = f"{self._where(finding.line)}: " if finding.line else ""
             blocks.append(Text(where + finding.text, "warn"))
             if source := self.listing.place(finding.line)[2]:
                 blocks.append(Code(f"  {source}"))
@@ -137,6 +138,9 @@ class Profile(Displayable):
     def _title(self) -> str:
         return f"Profile of {self.name} on the emulator: {self.launches:,} launch{'es' * (self.launches > 1)}"
 
+    def _where(self, line: int) -> str:
+        return os.path.basename(self.listing.label(line))
+
     def _space(self, buffer: str) -> str:
         spaces = {row.buffer: row.space for row in self.traffic}
         if buffer not in spaces:
@@ -145,7 +149,7 @@ class Profile(Displayable):
 
     def _tables(self) -> list[Table]:
         def table(rows: list[Any], columns: dict[str, Any]) -> list[Table]:
-            cells = [[self.listing.label(r.line), *(cell(r) for cell in columns.values())] for r in rows]
+            cells = [[self._where(r.line), *(cell(r) for cell in columns.values())] for r in rows]
             return [Table(["where", *columns], cells)] if rows else []
 
         def memory(space: str, columns: dict[str, Any]) -> list[Table]:
@@ -184,19 +188,22 @@ class ProgramProfile(Displayable):
     @property
     def kernels(self) -> dict[str, Profile]:
         """Occupancy is that of each kernel's first launch."""
-        return {
-            name: Profile(
-                name,
-                counts,
-                first.listing,
-                occupancy(first.source, name, self.card, first.block, first.shared) if self.card else None,
-            )
-            for name, (counts, first) in self._kernels.items()
-        }
+        return {name: self._profile(name)[0] for name in self._kernels}
 
     def document(self) -> Document:
         if not self._kernels:
             return Document("", "There is nothing to profile: no kernel ran.")
-        blocks = [b for each in self.kernels.values() for b in (Heading(each._title()), *each.blocks())]
+        blocks: list[Block | None] = []
+        for profile, excuse in map(self._profile, self._kernels):
+            blocks += Heading(profile._title()), *profile.blocks(), excuse
         hint = None if self.card else Text("For registers and occupancy, name a card: --card T4.", "muted")
         return Document("", *blocks, _NOTE, hint)
+
+    def _profile(self, name: str) -> tuple[Profile, Text | None]:
+        """With the reason, if there is no occupancy: the counts are worth having without it."""
+        (counts, first), held, excuse = self._kernels[name], None, None
+        try:
+            held = occupancy(first.source, name, self.card, first.block, first.shared) if self.card else None
+        except (BackendError, CompileError) as error:
+            excuse = Text(f"No registers or occupancy for {name}. {error}", "warn")
+        return Profile(name, counts, first.listing, held), excuse

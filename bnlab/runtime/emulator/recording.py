@@ -1,11 +1,16 @@
 """Reads what a recorded launch leaves: a record of each of its first accesses, and tallies of them all."""
 
+import re
+import shutil
+import subprocess
+from bisect import bisect
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from bnlab.runtime.emulator.faults import lines_at
+from bnlab.runtime.emulator.lexical import closing
 
 BRANCH = 3  # a tally's kind, after read, write and atomic
 # emu::Record of native/memory.cpp.
@@ -45,6 +50,28 @@ def tallies(raw: bytes, library: Path) -> np.ndarray:
     rows["line"][~branch] = _lines(library, rows["site"][~branch])
     rows["line"][branch] = _lines(library, rows["site"][branch], callers=False)
     return rows[~branch | (rows["line"] > 0)]
+
+
+def instance(name: str, rows: np.ndarray, program: Path) -> str:
+    """A kernel's name with its template arguments, which are in the symbol of the code that was counted."""
+    starts, symbols = _functions(program)
+    for site in rows["site"].tolist() if starts else ():
+        symbol = symbols[bisect(starts, site) - 1]
+        if found := re.search(rf"\b{re.escape(name)}([<(])", symbol):
+            end = closing(symbol, found.end(), "<>") + 1 if found[1] == "<" else found.start(1)
+            return symbol[found.start() : end]
+    return name
+
+
+@lru_cache(maxsize=4)
+def _functions(program: Path) -> tuple[list[int], list[str]]:
+    if not (tool := shutil.which("nm")):
+        return [], []
+    table = subprocess.run(
+        [tool, "-nC", str(program)], capture_output=True, text=True, errors="replace"
+    ).stdout
+    found = re.findall(r"(?m)^(\w+) [tTwW] (.*)", table)
+    return [int(start, 16) for start, _ in found], [symbol for _, symbol in found]
 
 
 def _lines(library: Path, sites: np.ndarray, callers: bool = True) -> np.ndarray:

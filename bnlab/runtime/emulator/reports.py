@@ -13,6 +13,7 @@ from bnlab.runtime.emulator.executable import Executable
 from bnlab.runtime.emulator.limits import Dim3
 from bnlab.runtime.emulator.listing import Listing, number_at
 from bnlab.runtime.emulator.preprocess import Source, Unit
+from bnlab.runtime.emulator.source import kernels
 
 _FAULT, _WARNING, _ACCESSES, _END = range(4)
 _MODES = {"fast": 0, "checked": 1, "counted": 2}
@@ -82,17 +83,16 @@ class Reports:
         raw = _exactly(pipe, report.tallies * recording.TALLY.itemsize)
         if self.on_launch:
             name, program = report.kernel.decode(), self.program
-            findings = Findings(tallies=recording.tallies(raw, program.path), buffers=buffers)
-            self.on_launch(
-                RecordedLaunch(
-                    name,
-                    *_shape(report),
-                    report.shared,
-                    findings,
-                    program.listing,
-                    program.parts[0][0].source,
-                )
+            tallies = recording.tallies(raw, program.path)
+            unit = next(
+                (unit for unit, *_ in program.parts[1:] if name in kernels(unit)), program.parts[0][0]
             )
+            name = recording.instance(name, tallies, program.path)
+            findings = Findings(tallies=tallies, buffers=buffers)
+            launch = RecordedLaunch(
+                name, *_shape(report), report.shared, findings, program.listing, unit.source
+            )
+            self.on_launch(launch)
 
     def _tell(self, report: _Report) -> str:
         program, name, listing = self.program, report.kernel.decode(errors="replace"), self.program.listing
