@@ -151,7 +151,7 @@ def _define_kernels(source: Source, options: dict[str, Any], shell: Any) -> None
         labels.append(name + "[...]" * (qualified in templates))
     shell.push(defined)
     note = " A template is compiled at its first launch." * bool(templates)
-    display(Document("", Text(f"Defined {', '.join(labels)}.{note}", "muted")))
+    display(Document("", Text(f"Kernels: {', '.join(labels)}.{note}", "muted")))
 
 
 def _refuse_for_programs(options: dict[str, Any], reason: str) -> None:

@@ -32,6 +32,7 @@ class Child:
         echo: bool = False,
         detach: bool = False,
     ) -> None:
+        self._detached = detach
         self._log = None if echo else tempfile.TemporaryFile()  # noqa: SIM115
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", script, *map(str, arguments)],
@@ -68,6 +69,9 @@ class Child:
         return self._log.read().decode(errors="replace")
 
     def close(self) -> None:
+        if self._detached and self.process.poll() is None:  # a compiler that it started would run on
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.wait()
         for file in filter(None, (self.process.stdin, self.process.stdout, self._log)):

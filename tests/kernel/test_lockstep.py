@@ -159,3 +159,10 @@ def test_lanes_meet_again(shape, requests, sectors):
     accesses = shapes.record(1, 32, np.ones(256, "i"), np.zeros(33, "i"), shape, 4)
     assert (accesses.total("requests", "x"), accesses.total("moved", "x")) == (requests, 32 * sectors)
     assert accesses.total("requests", "y", "write") == 1
+
+
+@pytest.mark.slow
+def test_a_trace_is_bounded():
+    source = "__global__ void k(volatile int* x) { for (int i = 0; i < 1 << 25; i++) x[0]; }"
+    with pytest.raises(bnlab.BnlabError, match="too long between barriers"):
+        bnlab.Kernel(source, "k").record(1, 1, np.ones(1, "i"), timeout=100)

@@ -55,7 +55,7 @@ def test_kernels_become_names(notebook):
     template <class T, bool B> __global__ void scale(T* x) { x[threadIdx.x] *= B + 1; }"""
     status, shown = notebook.run(cell)
     assert status == "ok", shown
-    assert "Defined add, scale[...]." in shown
+    assert "Kernels: add, scale[...]." in shown
     use = "x = np.ones(2, 'f'); add.launch(1, 2, x); scale[float, True].launch(1, 2, x); x.tolist()"
     assert notebook.run(use) == ("ok", "[8.0, 8.0]")
     assert "cell:2 | namespace a" in notebook.run("add.launch(1, 3, x, backend='emulator')")[1]

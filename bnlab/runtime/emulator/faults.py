@@ -76,6 +76,10 @@ _SIMPLE = {
         "kernel itself."
     ),
     "freed": "Use after free in {kernel}: {who} {verb} memory that has been freed. Free it later.",
+    "trace": (
+        "{kernel} runs too long between barriers to be profiled: its trace passed {count} MB in {who}. "
+        "Look for an endless loop, or give each block less work."
+    ),
     "memory": "The emulator ran out of memory in {kernel}. Launch it on smaller arrays.",
     "absent lane": (
         "Undefined value in {kernel}: {who} shuffles from lane {count}, "

@@ -7,6 +7,7 @@
 namespace emu {
 constexpr int BRANCH = 3;      // after READ, WRITE and ATOMIC: the start of a basic block, or the tally of a branch
 constexpr int MAX_CALLERS = 8;  // that tell apart the calls of a function which was not inlined
+constexpr size_t MAX_PENDING = 1 << 27;  // or an endless loop would fill the memory before it timed out
 
 struct Step {
   u64 callers;
@@ -33,6 +34,7 @@ static struct Lane {
   void** first_frame;
 } lanes[MAX_THREADS];
 static long long traced_block;
+static size_t pending;  // words in all traces
 
 static void count_request(unsigned node, int warp, unsigned mask, const unsigned* const* operands);
 
@@ -142,7 +144,10 @@ struct Replay {
       EMU_EACH_LANE(l, mask) own[l].replayed = node, cursor[l] += access ? 4 : 1, side[l] = 0;
       advance(mask);
     }
-    for (int l = 0; l < 32; l++) own[l].trace.size = 0;
+    for (int l = 0; l < 32; l++) {
+      pending -= own[l].trace.size, own[l].trace.size = 0;
+      if (own[l].trace.capacity > 1 << 14) free(own[l].trace.items), own[l].trace = {};
+    }
   }
 };
 
@@ -173,7 +178,11 @@ static unsigned follow(unsigned from, const Step& step) {
   return found;
 }
 
-static inline void trace(const Step& step) { lanes[me].trace.add(lanes[me].last = follow(lanes[me].last, step)); }
+static inline void trace(const Step& step) {
+  if ((pending += step.kind == BRANCH ? 1 : 4) > MAX_PENDING)
+    emu_fault.site = step.site, stop("trace", "", 0, MAX_PENDING * sizeof(unsigned) >> 20);
+  lanes[me].trace.add(lanes[me].last = follow(lanes[me].last, step));
+}
 
 static void trace_access(int region, size_t offset, size_t bytes, Access how, unsigned site, bool loose) {
   Lane& lane = lanes[me];
@@ -184,7 +193,7 @@ static void trace_access(int region, size_t offset, size_t bytes, Access how, un
 static void forget_traces() {
   for (Node& node : nodes) free(node.next.items), free(node.tallies.items);
   for (Lane& lane : lanes) free(lane.trace.items), lane = {};
-  nodes.size = 0, traced_block = -1;
+  nodes.size = pending = 0, traced_block = -1;
   nodes.add({{0, 0, 0, BRANCH}});
 }
 
