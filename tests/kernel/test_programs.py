@@ -49,7 +49,7 @@ __global__ void clear(View v, int) { v.data[threadIdx.x] = 0; }
 template <class F, class... A> __global__ void apply(F f, A... a) { f(a...); }
 __global__ void __launch_bounds__(32) narrow() {}
 __global__ void lookup(float* y) { y[threadIdx.x] = table[threadIdx.x]; atomicAdd(&counter, 1); }
-__global__ void hello() { printf("thread %d\n", threadIdx.x); }
+__global__ void hello() { printf("%s %d\n", __func__, threadIdx.x); }
 __global__ void total(float* y) { y[0] += threadIdx.x; }
 __global__ void unset(float* y, int n) { float s; for (int j = 0; j < n; j++) s += j; y[2] = s; }
 __global__ void pad(Padded* y) { Padded p; p.flag = 1, p.sum = 2; *y = p; }
@@ -232,7 +232,7 @@ def test_fault_is_named(run, name):
 def test_output_status_and_notes(run):
     result = run("output", "a b;$c")
     assert (result.status, result.launches) == (7, 1)
-    assert result.output == "a b;$c\nthread 0\nthread 1\nlast\n"
+    assert result.output == "a b;$c\nhello 0\nhello 1\nlast\n"
     assert re.search(r"from events.*no GPU's", " ".join(result.notes))
 
 

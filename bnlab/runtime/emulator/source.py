@@ -169,6 +169,8 @@ def _launchers(text: str) -> Iterator[Edit]:
                 each.body,
                 f'\temu::launch("{each.qualified}", "{names}", +[]({parameters}) EMU_BODY {{',
             )
+            for use in re.compile(r"\b__(?:func|FUNCTION)__\b").finditer(each.code, each.body - each.start):
+                yield each.start + use.start(), each.start + use.end(), f'"{each.names[-1]}"'
             yield each.end - 1, each.end - 1, f"}}{arguments});"
 
 

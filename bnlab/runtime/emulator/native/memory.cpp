@@ -103,7 +103,7 @@ static void observe_memory(char* address, size_t bytes, Access how, const void* 
   }
   if (purpose == REPEAT) return;
   if (purpose != RECORD)
-    return check_order(region, offset, bytes, {now, u64(me), how, qualifier == BLOCK_SCOPE, site}, qualifier == VOLATILE);
+    return check_order(region, offset, bytes, {now, u64(me), how, qualifier == BLOCK_SCOPE, site / SITE_UNIT}, qualifier == VOLATILE);
   trace_access(i, offset, bytes, how, site, qualifier == LOOSE);
   if (records.size < record_limit) records.add({block, (long long)offset, me, int(i), int(bytes), how < ATOMIC ? how : ATOMIC, int(site), 0});
 }

@@ -19,12 +19,12 @@ template <class T> struct List {
   T& operator[](size_t i) const { return items[i]; }
 };
 
-constexpr size_t MAX_SITE = 1 << 21;
+constexpr size_t SITE_UNIT = 4, MAX_SITE = SITE_UNIT << 21;  // a call is no shorter than the unit
 struct Stamp {
   u64 clock : 30;  // 0: never
   u64 thread : 10, how : 2;
   u64 special : 1;  // its meaning depends on `how`: see below
-  u64 site : 21;    // the instruction's offset in the kernel's library
+  u64 site : 21;    // the instruction's offset in the kernel's library, in SITE_UNITs
   bool stale() const { return special && how == READ; }  // its value has been overwritten since
   bool releases() const { return special && how == WRITE; }  // a volatile store after a fence
   bool block_scope() const { return special && how >= ATOMIC; }

@@ -56,7 +56,7 @@ static Fault& locate(Fault& fault, const char* kind, const Region& region, long 
   if (!fault.count) fault.count = knowledge[me].saw_flag || knowledge[me].polled;  // the data behind a flag
   fault.block = in_turn(turn_of(s.mine), block_count), fault.other_block = in_turn(turn_of(s.other), block_count);
   fault.thread = s.mine.thread, fault.other_thread = s.other.thread;
-  fault.site = s.mine.site, fault.other_site = s.other.site;
+  fault.site = s.mine.site * SITE_UNIT, fault.other_site = s.other.site * SITE_UNIT;
   fault.access = s.mine.how, fault.other_access = s.other.how;
   leave();
 }
@@ -212,7 +212,7 @@ static inline void check_order(Region& region, size_t offset, size_t bytes, Stam
   }
   if (is_volatile) note_volatile(region, offset, mine);
   if (unwritten && (!emu_warning.kind[0] || !strcmp(emu_warning.kind, "gap")))  // a gap may be a struct's padding
-    locate(emu_warning, unwritten * width < bytes ? "gap" : "unwritten", region, first_unwritten, width).site = mine.site;
+    locate(emu_warning, unwritten * width < bytes ? "gap" : "unwritten", region, first_unwritten, width).site = mine.site * SITE_UNIT;
 }
 
 static void on_pause() { settle_writes(), recent.count = 0; }

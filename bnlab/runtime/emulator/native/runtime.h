@@ -163,10 +163,12 @@ EMU_API cudaStreamDestroy(cudaStream_t stream) { return emu::destroy(stream); }
 EMU_API cudaStreamSynchronize(cudaStream_t stream) { return emu::synchronize(stream); }
 EMU_API cudaStreamQuery(cudaStream_t stream) { return emu::synchronize(stream); }
 EMU_API cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
-  return emu::synchronize(stream) ?: (function(data), cudaSuccess);
+  if (const cudaError_t error = emu::synchronize(stream)) return error;
+  return function(data), cudaSuccess;
 }
 EMU_API cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t function, void* data, unsigned) {
-  return emu::synchronize(stream) ?: (function(stream, cudaSuccess, data), cudaSuccess);
+  if (const cudaError_t error = emu::synchronize(stream)) return error;
+  return function(stream, cudaSuccess, data), cudaSuccess;
 }
 EMU_API cudaEventCreate(cudaEvent_t* event, unsigned flags = 0) { return emu::create((void**)event, !(flags & cudaEventDisableTiming)); }
 EMU_API cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) { return cudaEventCreate(event, flags); }
@@ -174,7 +176,10 @@ EMU_API cudaEventDestroy(cudaEvent_t event) { return emu::destroy(event); }
 EMU_API cudaEventRecord(cudaEvent_t event, cudaStream_t stream = 0) { return emu::record(event, stream); }
 EMU_API cudaEventSynchronize(cudaEvent_t event) { return event ? emu::synchronize(event) : emu::fail(cudaErrorInvalidResourceHandle); }
 EMU_API cudaEventQuery(cudaEvent_t event) { return cudaEventSynchronize(event); }
-EMU_API cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned = 0) { return emu::synchronize(stream) ?: cudaEventSynchronize(event); }
+EMU_API cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned = 0) {
+  if (const cudaError_t error = emu::synchronize(stream)) return error;
+  return cudaEventSynchronize(event);
+}
 EMU_API cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) { return emu::elapsed(milliseconds, start, end); }
 
 template <class K> EMU_API cudaFuncSetCacheConfig(K, cudaFuncCache) { return cudaSuccess; }
