@@ -27,6 +27,7 @@ from bnlab.show import Code, Displayable, Document, Text
 TIMEOUT = 10.0
 _DONE, _CUDA_FAILED = 86, 87  # exit statuses that the function itself is unlikely to give
 _START = 30.0  # seconds that a process may take to get a GPU
+_BLOCKS = 100  # a whole call on the emulator may take as long as so many blocks may
 _UNJUDGED = "NVIDIA's compiler has not seen this text: nvcc is not installed."
 
 
@@ -74,7 +75,8 @@ class HostFunction(Displayable):
     def call(self, *args: Any, backend: str | None = None, timeout: float = TIMEOUT) -> Called:
         """Call the function, and update the arrays in place. After an error they are as they were.
 
-        `timeout` is in seconds: for the call on a GPU, and for each block on the emulator.
+        `timeout` is in seconds: for the call on a GPU. On the emulator it is for each block, and for the host
+        code between two launches; the call has 100 times as long.
         """
         backend, timeout = choose_backend(backend), check_timeout(timeout)
         binding = Binding(self.name, self.compile(backend), args)
@@ -97,7 +99,7 @@ class HostFunction(Displayable):
         return f"<bnlab.HostFunction {self.name}>"
 
     def _run(self, built: Executable | Path, arguments: list[Path], timeout: float) -> program.Run:
-        deadline = None if isinstance(built, Executable) else timeout + _START
+        deadline = _BLOCKS * timeout if isinstance(built, Executable) else timeout + _START
         try:
             run = program.execute(built, [self.name, *arguments], timeout, echo=False, deadline=deadline)
         except TimeoutError:

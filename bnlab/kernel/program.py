@@ -105,7 +105,10 @@ def execute(
     capture: bool = True,
     deadline: float | None = None,
 ) -> Run:
-    """`arguments` starts with the program's name. After `deadline` seconds this raises TimeoutError."""
+    """`arguments` starts with the program's name. After `deadline` seconds this raises TimeoutError.
+
+    With a deadline, the emulator holds the host code between two launches to `timeout` too.
+    """
     reports = Reports(program, on_launch) if isinstance(program, Executable) else None
     options: dict[str, Any] = {"executable": program.path if isinstance(program, Executable) else program}
     if capture:
@@ -120,7 +123,10 @@ def execute(
                 reading, writing = os.pipe()
                 theirs.callback(os.close, writing)
                 readers[stack.enter_context(open(reading, "rb", buffering=0))] = reports.read
-                options |= {"pass_fds": [writing], "env": os.environ | reports.environment(writing, timeout)}
+                options |= {
+                    "pass_fds": [writing],
+                    "env": os.environ | reports.environment(writing, timeout, deadline is not None),
+                }
             sys.stdout.flush()
             process = stack.enter_context(supervised([str(word) for word in arguments], bufsize=0, **options))
         if capture:
@@ -163,7 +169,7 @@ def _follow(
                 if not key.data(key.fileobj):
                     selector.unregister(key.fileobj)
     try:
-        process.wait(deadline and max(end - time.monotonic(), 0))
+        process.wait(None if end == math.inf else max(end - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
         raise TimeoutError from None
 

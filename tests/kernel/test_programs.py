@@ -309,6 +309,7 @@ __global__ void centre(const float* x, const float* total, float* y, int n, doub
 extern "C" void solve(const float* input, float* output, const int* unused, int N, double scale) {
   float* total;
   if (unused) exit(0);
+  while (N < 0) {}
   cudaMalloc(&total, 4), cudaMemset(total, 0, 4);
   sum<<<1, N>>>(input, total, N);
   centre<<<1, N>>>(input, total, output, N, scale);
@@ -327,9 +328,9 @@ def test_a_host_function(cuda_backend):
     with pytest.raises(KernelError, match="ended its process with status 0"):
         solve.call(x, y, np.zeros(1, "i"), 9, 2, backend=cuda_backend)
     if cuda_backend == "emulator":
-        for n, message in (10, r"reads x\[9\]"), (2000, "Unchecked failure"):
+        for n, message in (10, r"reads x\[9\]"), (2000, "Unchecked failure"), (-1, "Timeout in host code"):
             with pytest.raises(KernelError, match=message):
-                solve.call(x, y, None, n, 0, backend=cuda_backend)
+                solve.call(x, y, None, n, 0, backend=cuda_backend, timeout=0.3)
     assert y[0] == -8
     with pytest.raises(InputError, match="It has: solve, main"):
         bnlab.HostFunction(SOLVE, "sum")

@@ -55,8 +55,9 @@ class Reports:
     fault: KernelError | None = None
     warnings: dict[object, str] = field(default_factory=dict)  # one for each place
 
-    def environment(self, channel: int, timeout: float) -> dict[str, str]:
-        return {"BNLAB_EMULATOR": f"{channel} {_MODES[self.program.flavour]} {timeout}"}
+    def environment(self, channel: int, timeout: float, host_too: bool) -> dict[str, str]:
+        settings = channel, _MODES[self.program.flavour], timeout, timeout if host_too else 0
+        return {"BNLAB_EMULATOR": " ".join(map(str, settings))}
 
     def read(self, pipe: IO[bytes]) -> bool:
         """Takes in one report. False if there are no more."""

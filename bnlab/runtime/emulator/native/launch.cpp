@@ -5,7 +5,7 @@ static thread_local int configured;  // an argument of a launch may launch too
 static const Launch* running;
 static pthread_t launcher;
 static pid_t process;
-static double block_seconds;
+static double block_seconds, host_seconds;  // the second, between launches, may be 0 for no limit
 constexpr char UNNAMED[] = "allocation";  // no parameter points to it
 static Allocation host_variable;  // owns the regions that stand for the host's static variables
 
@@ -213,12 +213,12 @@ void launch(const Launch& launch) {
     if (mode == CHECKED && warning.kind[0]) context.fault = warning, send_report(context, WARNING);
     context.launches++;
   }
-  watch(0);
   for (Region* region : active) forget_cells(*region);
   for (const Chunk& c : chunks) c.owner->saved[c.offset / CHUNK] = false, free(c.before);
   for (Allocation* a : allocations)
     if (!a->dead) set_open(a, false);
   active.size = chunks.size = 0, purpose = RUN;
+  watch(host_seconds), running = 0;
 }
 
 static void on_signal(int number, siginfo_t* info, void* registers) {
@@ -235,8 +235,9 @@ static void on_signal(int number, siginfo_t* info, void* registers) {
   const bool inside = a && !a->dead && size_t(address - a->data) < a->bytes;
   if (in_kernel && inside && guarded_on_host(a) && !a->open) return set_open(a, true);
   if (in_kernel) return interrupted(number, info, registers);
-  if (number == SIGPROF) return;
+  if (number == SIGPROF && (running || !host_seconds || ++ticks < host_seconds * TICKS_A_SECOND)) return;
   context.called = context.allocated = context.freed = 0;
+  if (number == SIGPROF) HOST_FAULT("Timeout in host code: it ran for %g s. Look for an endless loop, or pass a larger timeout.", host_seconds);
   if (a) blame(a);
   if (a && a->dead) HOST_FAULT("Use after free: host code touches memory that has been freed. Free it after its last use.");
   if (a && a->kind == DEVICE)
@@ -261,12 +262,12 @@ static void finish() {
 // Before any of the program's code. program.py sets the variable.
 __attribute__((constructor)) static void begin() {
   int number = CHECKED;
-  if (const char* settings = getenv("BNLAB_EMULATOR")) sscanf(settings, "%d %d %lf", &channel, &number, &block_seconds);
+  if (const char* settings = getenv("BNLAB_EMULATOR")) sscanf(settings, "%d %d %lf %lf", &channel, &number, &block_seconds, &host_seconds);
   unsetenv("BNLAB_EMULATOR"), fcntl(channel, F_SETFD, FD_CLOEXEC);
   mode = Mode(number), process = getpid(), stack_top = (char*)__builtin_frame_address(0) + 4096;
   owned_access = on_owned, host_stop = stop_on_host, handler = on_signal;
   setvbuf(stdout, 0, _IOLBF, 0);
-  clear_shadow(), take_signals(), atexit(finish);
+  clear_shadow(), take_signals(), watch(host_seconds), atexit(finish);
 }
 
 int start(const Label* own) { return library = library_of(own_label = own), 0; }
