@@ -62,10 +62,11 @@ _GCC_BRANCHES = (
     *("-fsanitize-coverage=trace-pc,trace-cmp", "-fno-thread-jumps"),
     "--param=max-jump-thread-duplication-stmts=0",
 )
-# Code that Clang merges from two branches has no line.
+# Code that Clang merges from two branches, or moves above one, has no line.
 _CLANG_BRANCHES = (
     *("-fsanitize-coverage=bb,no-prune,trace-pc,trace-cmp", "-mllvm", "-enable-tail-merge=false"),
     *("-mllvm", "-simplifycfg-hoist-common=false", "-mllvm", "-simplifycfg-sink-common=false"),
+    *("-mllvm", "-bonus-inst-threshold=0"),
 )
 # GCC's AddressSanitizer leaves accesses out, so it only lays out the variables, and ThreadSanitizer's pass,
 # forced on beside it, reports the accesses. That one sees a call's struct only if a constructor copies it.
