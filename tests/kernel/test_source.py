@@ -100,6 +100,7 @@ def test_nvcc_builds_a_kernel_beside_host_code():
     ("text", "message"),
     [
         ('\n#include "absent.h"', r"cell.cu:6: error: .*absent.h.*-I"),
+        ("__global__ void k() { cudaIpcMemHandle_t h; }", r"cell.cu:5: `cudaIpcMemHandle_t`.*runtime"),
         ("#error too old", r"cell.cu:5: error: .*too old"),
         ('#include "bad.h"\n__global__ void k() { f(); }', r"bad.h:2: error: .*\n  line 2 \| __device__"),
         (

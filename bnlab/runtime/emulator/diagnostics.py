@@ -26,6 +26,7 @@ _UNKNOWN = {
     r"__cluster\w+|this_cluster": ("clusters", _GUARD),
     r"cudaLaunchCooperativeKernel": ("cooperative launches", "Split the kernel at each grid.sync()"),
     r"cuda\w*(?:Graph|Capture)\w*": ("graphs", "Launch the kernels one by one"),
+    r"cuda[A-Z]\w+": ("this part of the runtime, or it is misspelt", "Check the name, do without it"),
     r"CU[a-z]\w+|cu[A-Z]\w+": ("the driver API", "Use the runtime's calls, such as cudaMalloc"),
     r"__shfl(?:_up|_down|_xor)?|__ballot|__any|__all": (
         "warps in lockstep",
