@@ -25,7 +25,7 @@ def cases_of(operator, varying):
     """(model, inputs, outputs, case), with all but the first `varying` inputs stored in the model."""
     for case in node_tests()[operator]:
         inputs, outputs = map(arrays_of, case.data_sets[0]) if not exclusion(case) else ((), ())
-        if outputs and sum(x.size for x in inputs) < 10_000:
+        if outputs and sum(x.size for x in inputs) <= 10_000:
             model = onnx.ModelProto.FromString(case.model.SerializeToString())
             for value, array in list(zip(model.graph.input, inputs, strict=True))[varying:]:
                 model.graph.initializer.append(numpy_helper.from_array(array, value.name))

@@ -121,6 +121,11 @@ def swish(t: Trace, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return _activate(t, x, Activation("swish", (alpha,)), plain, lambda v: v / (1 + np.exp(-alpha * v)))
 
 
+@operator("Mish")
+def mish(t: Trace, x: Tensor) -> Tensor:
+    return t.map("{0} * {1}", np.multiply, x, tanh(t, softplus(t, x)))
+
+
 @operator("Tanh")
 def tanh(t: Trace, x: Tensor) -> Tensor:
     return _activate(t, x, Activation("tanh"), "tanh({0})", np.tanh)

@@ -110,6 +110,24 @@ def transpose(t: Trace, x: Tensor, *, perm: Sequence[int] | None = None) -> Tens
     return t.copy(Operand(x, tuple(strides[axis] for axis in order)), shape)
 
 
+@operator("DepthToSpace", "SpaceToDepth")
+def shuffle_pixels(t: Trace, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    problem = f"{text(x.shape)} has no blocks of {blocksize} in the mode {mode!r}"
+    t.require(x.rank == 4 and blocksize > 0 and mode in ("DCR", "CRD"), problem)
+    (n, c, h, w), b = x.shape, blocksize
+    if t.node.op_type == "SpaceToDepth":
+        h, w = quotient(h, b), quotient(w, b)
+        split, shape = (n, c, h, b, w, b), (n, product((c, b, b)), h, w)
+        order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    else:
+        c = quotient(c, b * b)
+        split = (n, b, b, c, h, w) if mode == "DCR" else (n, c, b, b, h, w)
+        order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
+        shape = n, c, product((h, b)), product((w, b))
+    t.same(product(split), x.size, problem)
+    return transpose(t, x.view(split), perm=order).view(shape)
+
+
 @operator("Expand")
 def expand(t: Trace, x: Tensor, shape: Tensor) -> Tensor:
     sizes = sizes_of(shape, "the shape")
