@@ -24,6 +24,19 @@ def batch_norm(x, scale, bias, mean, var, eps):
     scale, bias, mean, var = (p.reshape(-1, *[1] * (x.ndim - 2)) for p in (scale, bias, mean, var))
     return (x - mean) / np.sqrt(var + eps) * scale + bias
 """
+_SUM = """#include <cstdlib>
+__global__ void count(float* total, int n) {
+  if (blockIdx.x * blockDim.x + threadIdx.x < n) atomicAdd(total, 1.f);
+}
+int main(int, char** arguments) {
+  const int n = atoi(arguments[1]);
+  float* total;
+  cudaMallocManaged(&total, sizeof *total);
+  *total = 0;
+  count<<<(n + 255) / 256, 256>>>(total, n);
+  return cudaDeviceSynchronize() != cudaSuccess || *total != n;
+}
+"""
 
 # what: the command, with {n} as 1 for the usual size or 10. Each run has an empty folder, `out`.
 _MODEL = f"{_BLOCKS} blocks of Gemm, BN and ReLU"
@@ -41,6 +54,8 @@ COMMANDS = {
     "bounds, the same model": "bounds model{n}.onnx --lower 0 --upper 0.001",
     "generate, the same model": "generate model{n}.onnx {out}",
     "run, the same model": "run model{n}.onnx x.npy --backend {backend}",
+    "diff, the same model against itself": "diff model{n}.onnx model{n}.onnx --inputs x.npy",
+    "cuda, a sum of 10,000 values, checked on the emulator": "cuda sum.cu --backend emulator -- {n}0000",
 }
 
 
@@ -104,6 +119,7 @@ def _write_inputs(folder: Path) -> None:
 
     rng = np.random.default_rng(0)
     (folder / "function.py").write_text(_TWO_PASS)
+    (folder / "sum.cu").write_text(_SUM)
     np.save(folder / "x.npy", rng.standard_normal((8, _WIDTH), np.float32))
     for n in (1, 10):
         np.save(folder / f"values{n}.npy", rng.standard_normal((n * 1000, 1000), np.float32))
