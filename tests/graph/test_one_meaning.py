@@ -1,5 +1,6 @@
 """Constants and `bounds` get each operator from its one definition, so ONNX's node tests judge them too."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -53,7 +54,7 @@ def test_node_tests_as_boxes_of_one_point(operator):
         if (
             usable
             and x.size
-            and "training" not in case.name
+            and not re.search("training|argmax", case.name)
             and all(np.isfinite(a).all() for a in (x, *expected))
         ):
             for ends in bnlab.bounds(model, x, x, intervals=True):

@@ -115,6 +115,7 @@ def shuffle_pixels(t: Trace, x: Tensor, *, blocksize: int, mode: str = "DCR") ->
     problem = f"{text(x.shape)} has no blocks of {blocksize} in the mode {mode!r}"
     t.require(x.rank == 4 and blocksize > 0 and mode in ("DCR", "CRD"), problem)
     (n, c, h, w), b = x.shape, blocksize
+    split: tuple[Size, ...]
     if t.node.op_type == "SpaceToDepth":
         h, w = quotient(h, b), quotient(w, b)
         split, shape = (n, c, h, b, w, b), (n, product((c, b, b)), h, w)
