@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -43,6 +44,18 @@ def replace(value: Any, kinds: Any, function: Callable[[Keys, Any], Any], keys: 
         for name in (field.name for field in dataclasses.fields(value)):
             object.__setattr__(value, name, replace(getattr(value, name), kinds, function, (*keys, name)))
     return value
+
+
+@contextmanager
+def kept_random_states() -> Iterator[None]:
+    """Puts back the global generators that users' code may draw from: PyTorch's, NumPy's and Python's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def cpu_copy(module: torch.nn.Module) -> torch.nn.Module:

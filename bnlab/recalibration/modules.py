@@ -28,7 +28,6 @@ def recalibrate_module(
 ) -> torch.nn.Module:
     feeding.require_plain(module)
     result = private_copy(module)
-    runner = _Runner(result, frozen)
 
     def starts() -> Iterator[Start]:
         for batch in batches_of(batches, feeding.parameters_of(module)):
@@ -37,6 +36,7 @@ def recalibrate_module(
 
     most_stopped = max(_MOST_THREADS // max(torch.get_num_threads(), 4), 1)
     with feeding.isolated():
+        runner = _Runner(result, frozen)
         done = estimate(starts(), len(runner.wanted), exact, most_stopped)
     if not done:
         raise InputError(

@@ -1,4 +1,5 @@
 import copy
+import random
 import threading
 from functools import partial
 
@@ -167,3 +168,19 @@ def test_what_a_file_does_not_allow():
         bnlab.recalibrate(model, X)
     with pytest.raises(InputError, match=r"Batch 2: .*'x'"):
         bnlab.recalibrate(model, [X, X[:, :2]])
+
+
+@pytest.mark.parametrize("function", ["audit", "recalibrate"])
+def test_every_random_state_is_kept(function):
+    class Noisy(norms.Textbook):
+        def forward(self, x):
+            return super().forward(x + 0 * random.random() * np.random.rand() * torch.rand(()))
+
+    def states():
+        _, key, *rest = np.random.get_state()
+        return random.getstate(), key.tolist(), rest, torch.get_rng_state().tolist()
+
+    module = nn.Sequential(Noisy(3), nn.BatchNorm1d(3)).eval()
+    before = states()
+    getattr(bnlab, function)(module, X.mean((2, 3)))
+    assert states() == before

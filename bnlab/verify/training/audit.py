@@ -29,7 +29,8 @@ _EXPLAINS_MISFIT = (
 
 def audit_module(module: torch.nn.Module, inputs: Any) -> ModuleReport:
     feeding.require_plain(module)
-    norms = {norm.name: norm for norm in find(module)}
+    with feeding.isolated():
+        norms = {norm.name: norm for norm in find(module)}
     frozen = {name for name, norm in norms.items() if _is_frozen(norm, module)}
     passes = None if inputs is None else _measure(module, inputs, frozen)
     findings: list[Finding] = []

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from bnlab import torch_private
 from bnlab.errors import BnlabError, InputError
 from bnlab.runtime.arrays import from_numpy
-from bnlab.torch_modules import leaves, replace
+from bnlab.torch_modules import kept_random_states, leaves, replace
 from bnlab.verify.training.batches import Batch, Parameters
 
 
@@ -37,7 +37,7 @@ def require_plain(module: torch.nn.Module) -> None:
 @contextmanager
 def isolated() -> Iterator[None]:
     """For running a copy, and for reading a DataLoader, which draws its seed from the global generator."""
-    with torch.random.fork_rng(devices=[]), torch_private.eagerly():
+    with kept_random_states(), torch_private.eagerly():
         yield
 
 
