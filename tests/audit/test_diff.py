@@ -1,11 +1,13 @@
 """`bnlab.diff` on one small residual network, written as a module and, in several ways, as ONNX."""
 
 import copy
+import io
 import json
 import random
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import onnx
@@ -16,6 +18,7 @@ import bnlab
 from bnlab.dtypes import BFLOAT16
 from bnlab.errors import InputError
 from bnlab.peers import any_engine
+from bnlab.verify.models.diff import comparison
 from tests.graph.builders import Net, run
 
 torch = pytest.importorskip("torch", reason="these tests compare with a PyTorch module")
@@ -273,6 +276,130 @@ def test_an_overflow_in_float16():
     assert bnlab.diff(wide, narrow, X).causes == ["big: the values overflow float16 in b"]
 
 
+@pytest.mark.parametrize("form", ["nodes", "folded"])
+def test_inputs_past_the_range_of_float16(form):
+    module = Network()
+    narrow = written(module, "folded float16") if form == "folded" else copy.deepcopy(module).half()
+    report = bnlab.diff(module, narrow, X * 3e4)
+    assert (report.first, report.wrong[0].kind) == ("conv0", "overflow")
+
+
+def between(layer):
+    """A layer between two Convs, and a function that writes them in ONNX around other nodes."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Conv2d(3, 6, 3), layer, nn.Conv2d(6, 2, 1)).requires_grad_(False)
+
+    def write(nodes):
+        net = nodes(Net(X.shape, opset=19).add("Conv", *(p.numpy() for p in module[0].parameters())))
+        return net.add("Conv", *(p.numpy() for p in module[2].parameters())).model()
+
+    return module, write
+
+
+def resize(**attributes):
+    return lambda net: net.add("Resize", "", np.float32([1, 1, 2, 2]), **attributes)
+
+
+def up(mode, **options):
+    return nn.Upsample(scale_factor=2, mode=mode, **options)
+
+
+CHANGES = {
+    "dropout": (lambda net: net, nn.Dropout().eval(), nn.Dropout(), "mode"),
+    "dropout in place": (lambda net: net.add("Dropout"), nn.Dropout(0), nn.Dropout2d(inplace=True), "mode"),
+    "alpha dropout": (lambda net: net, nn.AlphaDropout().eval(), nn.AlphaDropout(), "mode"),
+    "alpha": (lambda net: net.add("Mul", 1.0).add("Elu").add("Mul", 1.0), nn.ELU(), nn.ELU(0.5), "attribute"),
+    "silu": (lambda net: net.add("Sigmoid").add("Mul", "Conv0.out"), nn.SiLU(), nn.Hardswish(), "activation"),
+    "corners": (resize(mode="linear"), up("bilinear"), up("bilinear", align_corners=True), "attribute"),
+    "nearest": (resize(mode="cubic"), up("bicubic"), nn.Upsample((20, 20)), "attribute"),
+    "pad": (
+        lambda net: net.add("Pad", np.array([0, 0, 2, 2] * 2), mode="reflect"),
+        nn.ReflectionPad2d(2),
+        nn.ZeroPad2d(2),
+        "padding",
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_one_changed_layer_has_one_cause(change):
+    nodes, right, wrong, kind = CHANGES[change]
+    module, write = between(right)
+    assert bnlab.diff(module, write(nodes), X).ok
+    report = bnlab.diff(between(wrong)[0], write(nodes), X)
+    assert [(layer.name, layer.kind) for layer in report.wrong] == [("1", kind)]
+
+
+def test_an_active_dropout_in_a_file():
+    module, write = between(nn.Identity())
+    model = write(lambda net: net.add("Dropout", 0.5, np.array(True), name="drop"))
+    assert [(layer.node, layer.kind) for layer in bnlab.diff(module, model, X).wrong] == [("drop", "mode")]
+
+
+@pytest.mark.parametrize("sizes", [(3, 5), (5, 3)])
+def test_two_small_pools_are_not_taken_for_a_large_one(sizes):
+    def model(size, joined=True, pools=3):
+        net = Net(X.shape).add("Relu")
+        window = {"kernel_shape": [size] * 2, "pads": [size // 2] * 4}
+        parts = [net.add("MaxPool", **window).last for _ in range(pools)]
+        if joined:
+            net.add("Concat", *parts, x="Relu0.out", axis=1)
+        return net.add("Conv", net.normal(2, 12 if joined else 3, 1, 1)).model()
+
+    report = bnlab.diff(*map(model, sizes), X)
+    assert [(x.name, x.kind) for x in report.wrong] == [(f"MaxPool{i}", "pooling") for i in (1, 2, 3)]
+    assert bnlab.diff(model(3, False, 2), model(5, False, 1), X).ok
+
+
+def test_a_fault_before_a_pad_is_not_called_padding(rng):
+    weight, start = rng.standard_normal((2, 3, 3, 3)), lambda: Net(X.shape).add("Relu")
+    plain = start().add("Conv", weight, pads=[1] * 4).model()
+    padded = start().random_bn(3).add("Pad", np.array([0, 0, 1, 1] * 2)).add("Conv", weight).model()
+    assert [layer.kind for layer in bnlab.diff(plain, padded, X).wrong] == ["missing_step"]
+
+
+def test_a_saved_layer_allows_the_right_shape(tmp_path):
+    a, b = (Net(X.shape).add("Conv", np.ones((2, 3, 3, 3)), pads=[n] * 4).model() for n in (1, 0))
+    (output,) = onnx.load(bnlab.diff(a, b, X).save(tmp_path)).graph.output
+    assert [dim.dim_value or None for dim in output.type.tensor_type.shape.dim] == [3, 2, None, None]
+    assert onnx.load_tensor(tmp_path / "test_data_set_0/output_0.pb").dims == [3, 2, 12, 12]
+
+
+def test_the_order_of_a_dict_does_not_matter():
+    class Gap(nn.Module):
+        def forward(self, left, right):
+            return left - right
+
+    net = Net(X.shape).add("Sub", "y")
+    model = net.model()
+    model.graph.input.append(net.value("y", X.shape))
+    model.graph.output[0].CopyFrom(net.value(net.last, X.shape))
+    for inputs in {"right": X, "left": 2 * X}, {"y": X, "x": 2 * X}:
+        assert bnlab.diff(Gap(), model, inputs).ok
+
+
+def test_nothing_to_compare_is_no_pass():
+    with pytest.raises(InputError, match="The inputs are empty"):
+        bnlab.diff(Network(), written(Network(seed=1), "nodes"), X[:0])
+    with pytest.raises(InputError, match="Neither side gives any values"):
+        bnlab.diff(Function(lambda x: x[:0]), Function(lambda x: x[3:]), X)
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_progress_bar(progress, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    monkeypatch.setattr(comparison, "_DELAY", 0)
+    monkeypatch.setattr(comparison, "progress_bar", partial(comparison.progress_bar, mininterval=0, ncols=80))
+    model = Net(X.shape).add("Relu").add("Tanh").model()
+    assert bnlab.diff(model, model, X, progress=progress).ok
+    assert [text in terminal.getvalue() for text in ("diff", "1/2", "2/2")] == [progress] * 3
+
+
 def test_a_merged_layer_after_a_fault_is_not_blamed(rng):
     first, second, third = rng.standard_normal((3, 4, 4))
     apart = Net((5, 4)).add("MatMul", first).add("Tanh").add("MatMul", second).add("MatMul", third)
@@ -405,6 +532,18 @@ def test_a_compiled_model(rng):
     assert bnlab.diff(model, compiled, x).causes == [
         "norm: epsilon is 0.1 in the file and 1e-05 in the compiled model"
     ]
+
+
+def test_a_fault_in_fusion(rng, monkeypatch):
+    net = Net(("N", 4))
+    model = net.add("Gemm", net.normal(4, 4)).random_bn(4, name="norm").model()
+    compiled = bnlab.compile(model, backend="cpu")
+    call = type(compiled).__call__
+    # Only the whole model is off, as it would be if a fused kernel were wrong.
+    monkeypatch.setattr(type(compiled), "__call__", lambda self, x: call(self, x) + (self is compiled))
+    report = bnlab.diff(model, compiled, rng.standard_normal((9, 4)))
+    assert (report.ok, report.first) == (False, None)
+    assert report.causes[0].endswith("Each layer is right when it is compiled alone: try fuse=False")
 
 
 def test_inputs_that_do_not_fit_name_the_side_and_the_input():

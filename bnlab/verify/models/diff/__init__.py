@@ -19,11 +19,18 @@ def diff(a: Any, b: Any, inputs: Any, *, progress: bool = True) -> DiffReport:
     the CPU, in the mode that it is in.
     """
     subjects = Subject("a", a), Subject("b", b)
-    found: Comparison = compare(subjects, named(inputs, subjects), progress)
+    arrays = named(inputs, subjects)
+    if arrays and not any(x.size for x in arrays.values()):
+        raise InputError(f"The inputs are empty, so there is nothing to compare: {described(arrays)}.")
+    found: Comparison = compare(subjects, arrays, progress)
     if found.failure and isinstance(found.failure[1], RunFailed) and found.report.first is None:
         side, error = found.failure
         subject = subjects[found.sides.index(side)]
         raise InputError(
             f"Side {subject.letter} (the {subject.kind}): It fails on {described(side.feeds)}: {error}"
         ) from error
+    if found.report.ok and not found.report.examined:
+        raise InputError(
+            f"Neither side gives any values on {described(arrays)}, so there is nothing to compare."
+        )
     return found.report

@@ -1,7 +1,7 @@
 """Why a layer is wrong. A cause is named only if making that change to one side gives the other's values."""
 
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import pairwise, permutations
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from bnlab.dtypes import FLOAT16, Array
 from bnlab.verify.comparing.compare import describe
 from bnlab.verify.comparing.difference import measure
 from bnlab.verify.models.diff import input_causes, norm_causes
+from bnlab.verify.models.diff.layouts import layouts
 from bnlab.verify.models.diff.pair import Pair, Part
 from bnlab.verify.models.diff.steps import HEAVY, MOVES, POOLS, WEIGHTED, Node, Step, is_float
 from bnlab.verify.models.diff.trial import Cause, Causes, Trial, shown
@@ -32,6 +33,8 @@ _ACTIVATIONS = {
     "Selu",
 }
 _ACTIVATIONS |= {"LogSoftmax", "Sigmoid", "Softmax", "Softplus", "Swish", "Tanh"}
+_ACTIVATIONS |= {"Celu", "Erf", "Softsign"}
+_ARITHMETIC = {"Add", "Div", "Mul", "Pow", "Sub"}  # with which exporters spell out an activation
 
 
 def cause_of(pair: Pair) -> Cause:
@@ -72,24 +75,52 @@ def _hidden_eps(trial: Trial) -> Causes:
 
 
 def _overflow(trial: Trial) -> Causes:
-    if trial.target.dtype == FLOAT16 and np.isfinite(y := trial.mine.y).all():
-        inside = (v for v in trial.mine.values.values() if is_float(v) and v.shape == y.shape)
-        over = np.logical_or.reduce([np.isinf(v.astype(FLOAT16)) for v in inside])
-        if over.any() and y.shape == trial.target.shape and np.array_equal(over, ~np.isfinite(trial.target)):
+    """My values become infinite where float16 can't hold them: at every step, or as if those were fused."""
+    mine = trial.mine
+    narrow = any(is_float(v) and v.dtype == FLOAT16 for v in trial.theirs.values.values())
+    if not narrow or mine.y.shape != trial.target.shape or not np.isfinite(mine.y).all():
+        return
+    if not any(is_float(v) and np.isinf(v.astype(FLOAT16)).any() for v in mine.values.values()):
+        return
+    largest = float(np.finfo(FLOAT16).max)
+    margin = for_models.CAUSE_FACTOR * trial.pair.bound(np.array([largest]))
+    clear = np.abs(np.abs(mine.y) - largest) > margin  # rounding decides the others
+    inputs = {name: _overflowed(x) for name, x in mine.inputs.items()}
+    for y in map(_overflowed, (trial.result(disturb=_overflowed), trial.result(inputs=inputs))):
+        if y is None:
+            continue
+        over, theirs = ~np.isfinite(y), ~np.isfinite(trial.target)
+        if ((over & theirs).any() and np.array_equal(over & clear, theirs & clear)) or trial.reproduces(y):
             text = f"the values overflow float16 in {trial.them}"
             yield Cause("overflow", text, remedy="Run this part of the model in a wider type.")
 
 
+def _overflowed(x: Any) -> Any:
+    if not is_float(x):
+        return x
+    narrow = x.astype(FLOAT16)
+    return np.where(np.isinf(narrow), narrow.astype(x.dtype), x)
+
+
 def _padding_step(trial: Trial) -> Causes:
-    """One side pads in a step of its own. My window then gets what theirs got, with their padding."""
+    """One side pads in a step of its own. If both pad the same values, my window gets their padded ones."""
     mine, theirs = (part.find(*HEAVY) for part in (trial.mine, trial.theirs))
     if mine and mine.node and theirs and theirs.node and (trial.mine.find("Pad") or trial.theirs.find("Pad")):
+        ours, other = _unpadded(trial.mine, mine), _unpadded(trial.theirs, theirs)
+        if not any(trial.agree(ours, each.to_reference(other)) for each in layouts(ours.shape, other.shape)):
+            return
         source = mine.inputs[0]
         feeds = {source: trial.theirs.values[theirs.inputs[0]].astype(trial.mine.values[source].dtype)}
         window = mine.changed({name: theirs.node.attributes.get(name) for name in _PADDING})
         if trial.reproduces(trial.result({mine: mine.replaced(lambda _: window(feeds)[mine.outputs[0]])})):
             how = f"{_padding(trial.mine, mine)} in {trial.me}, and {_padding(trial.theirs, theirs)}"
             yield Cause("padding", f"the padding differs: {how} in {trial.them}", (mine, theirs))
+
+
+def _unpadded(part: Part, window: Step) -> Array:
+    """The window's input, from before a Pad that comes right before it."""
+    before = (step for step, following in pairwise(part.work) if following is window and step.op == "Pad")
+    return part.values[next(before, window).inputs[0]]
 
 
 def _padding(part: Part, window: Step) -> str:
@@ -113,7 +144,7 @@ def _attributes(trial: Trial) -> Causes:
                 f"{name} is {shown(old.get(name))} in {trial.me} and {shown(value)} in {trial.them}"
                 for name, value in changes.items()
             )
-            if changes.keys() <= set(_PADDING):
+            if mine.op == "Pad" or changes.keys() <= set(_PADDING):
                 yield Cause("padding", f"the padding differs: {facts}", (mine, theirs))
             elif mine.op in POOLS:
                 yield Cause("pooling", f"the pooling rule differs: {facts}", (mine, theirs))
@@ -148,6 +179,8 @@ def _reordered_input(trial: Trial) -> Causes:
     ours, other = trial.mine.values[mine.inputs[0]], trial.theirs.values[theirs.inputs[0]]
     moves = [[step.op for step in part.steps if step.op in MOVES] for part in (trial.mine, trial.theirs)]
     if len(mine.inputs) == 1 and ours.shape == other.shape and any(moves):
+        if not trial.agree(np.sort(ours, axis=None), np.sort(other, axis=None)):
+            return  # these are other values, in any order
         feeds = {mine.inputs[0]: other.astype(ours.dtype)}
         if trial.reproduces(trial.result({mine: mine.replaced(lambda _: mine(feeds)[mine.outputs[0]])})):
             how = (", ".join(ops) or "no step" for ops in moves)
@@ -218,7 +251,7 @@ def _missing_bias(trial: Trial) -> Causes:
 
 def _missing_step(trial: Trial) -> Causes:
     for step in trial.mine.steps:
-        if step.op in MOVES - {"Dropout"} or step.op in WEIGHTED:
+        if step.op in MOVES or step.op in WEIGHTED:
             continue
         if not trial.reproduces(trial.result({step: step.replaced(np.asarray)})):
             continue
@@ -272,14 +305,26 @@ def _gap(trial: Trial, old: Array, new: Array) -> str:
 
 
 def _other_operator(trial: Trial) -> Causes:
-    """Each side is one step on the same input, so each step alone gives its side's values."""
-    if len(trial.mine.work) == len(trial.theirs.work) == 1:
-        (mine,), (theirs,) = trial.mine.work, trial.theirs.work
-        text = f"{trial.me} has {mine.op} where {trial.them} has {theirs.op}"
-        if {mine.op, theirs.op} <= POOLS and ("Max" in mine.op) != ("Max" in theirs.op):
-            yield Cause("pooling", f"the pooling rule differs: {text}", (mine, theirs))
-        elif mine.op != theirs.op and {mine.op, theirs.op} <= _ACTIVATIONS:
-            yield Cause("activation", f"the activation differs: {text}", (mine, theirs))
+    """Each side is one function of the same input, so each function alone gives its side's values."""
+    parts = trial.mine, trial.theirs
+    mine, theirs = ([step.op for step in part.work] for part in parts)
+    text = f"{trial.me} has {' and '.join(mine)} where {trial.them} has {' and '.join(theirs)}"
+    steps = trial.mine.main, trial.theirs.main
+    if len(mine) == len(theirs) == 1 and {*mine, *theirs} <= POOLS:
+        if ("Max" in mine[0]) != ("Max" in theirs[0]):
+            yield Cause("pooling", f"the pooling rule differs: {text}", steps)
+    elif all(map(_is_activation, parts)) and (set(mine) ^ set(theirs)) & _ACTIVATIONS:
+        yield Cause("activation", f"the activation differs: {text}", steps)
+
+
+def _is_activation(part: Part) -> bool:
+    """One activation, or several steps that spell one: they read one value, and no learned vectors."""
+    ops = {step.op for step in part.work}
+    if not ops & _ACTIVATIONS or not ops <= _ACTIVATIONS | _ARITHMETIC:
+        return False
+    nodes = (node for step in part.work if step.op in _ARITHMETIC for node in step.nodes)
+    scalars = all(array.size == 1 for node in nodes for array in node.constants.values())
+    return len(part.work) == 1 or (scalars and sum(map(is_float, part.inputs.values())) == 1)
 
 
 def _unknown(trial: Trial) -> Cause:

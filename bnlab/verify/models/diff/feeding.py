@@ -85,7 +85,7 @@ class Subject:
 
 
 def named(inputs: Any, subjects: Sequence[Subject]) -> Values:
-    """The inputs as arrays, named and ordered as a file has them if one does."""
+    """The inputs as arrays, in the order of a side that knows their names. The other goes by position."""
     files = [subject.names for subject in subjects if subject.model is not None]
     if not isinstance(inputs, Mapping):
         given = list(inputs) if isinstance(inputs, tuple | list) else [inputs]
@@ -94,7 +94,10 @@ def named(inputs: Any, subjects: Sequence[Subject]) -> Values:
         else:  # names that no side has, so that both take them by position
             names = [f"input {index}" for index in range(len(given))]
         inputs = dict(zip(names, given, strict=True))
-    order = next((names for names in files if set(names) == set(inputs)), inputs)
+    orders = [names for names in files if set(names) == set(inputs)]
+    modules = (s.names for s in subjects if s.model is None and set(s.names) >= set(inputs))
+    orders += [[name for name in names if name in inputs] for names in modules]
+    order = next(iter(orders), inputs)
     return {str(name): host_array(inputs[name], f"Input {name!r}") for name in order}
 
 

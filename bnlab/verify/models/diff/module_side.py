@@ -1,7 +1,6 @@
 """A PyTorch module as steps: the calls that a copy of it makes, recorded so that each can run again alone."""
 
 import inspect
-import random
 import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +18,7 @@ from bnlab import torch_norms
 from bnlab.dtypes import Array
 from bnlab.peers.any_engine import RunFailed
 from bnlab.runtime.arrays import from_numpy, to_numpy
-from bnlab.torch_modules import cpu_copy, leaves, name_of, replace
+from bnlab.torch_modules import cpu_copy, kept_random_states, leaves, name_of, replace
 from bnlab.torch_private import uncompiled
 from bnlab.verify.comparing.compare import host_array
 from bnlab.verify.models.diff import heap, torch_ops
@@ -61,7 +60,8 @@ def module_side(label: str, module: torch.nn.Module, feeds: Values, *, whole: bo
     stored = set(weight_types(module))
     # TorchScript takes no hooks, and hides its calls.
     if not whole and not any(hasattr(part, "inlined_graph") for part in module.modules()):
-        recorder = _Recorder(cpu_copy(module))
+        with kept_random_states():  # it tries out layers, to find the BatchNorms
+            recorder = _Recorder(cpu_copy(module))
         tensors = {name: recorder.track(_tensor(x, True), name) for name, x in feeds.items()}
         with _seeded(0), recorder:
             results = call(recorder.module, tensors)
@@ -146,7 +146,7 @@ class _Recorder(TorchFunctionMode):
             inputs = tuple(dict.fromkeys(value.name for value in leaves(template, _Value).values()))
             replay.writes |= bool(args) and result is args[0] and called not in torch_ops.UNCHANGED
             outputs = tuple(f"{len(self.steps)}:{index}" for index in range(len(made)))
-            op = "BatchNormalization" if layer else torch_ops.op_of(called)
+            op = "BatchNormalization" if layer else torch_ops.op_of(called, args, kwargs)
             name = self._scopes[-1] or (type(self.module).__name__ if layer else called.strip("_"))
             nodes = torch_ops.nodes_of(called, args, kwargs, inputs, outputs, norm) if args else ()
             nodes = nodes if nodes and template[0][0] == _Value(inputs[0]) else ()
@@ -175,7 +175,7 @@ class _Replay:
             written = (self.writes and keys == (0, 0)) or keys == (1, "out")
             return _tensor(feeds[x.name], written) if isinstance(x, _Value) else x.clone() if written else x
 
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), kept_random_states():
             return [to_numpy(y) for y in self.call(*replace(self.template, _Value | Tensor, argument))[1]]
 
 
@@ -193,14 +193,9 @@ def _guarded(function: Callable[[Values], Any], feeds: Any) -> Any:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Runs users' code with no gradients, and puts back the random states that it may draw from."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with torch.no_grad(), kept_random_states():
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _tensor(array: Array, copy: bool) -> Tensor:

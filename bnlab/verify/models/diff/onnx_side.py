@@ -71,9 +71,24 @@ def _steps(model: ir.Model, constants: Constants, engine: Engine) -> Iterator[St
         if group:
             norm = _norm(group.values, group.eps, False, group.axis)
             yield Step.of(group.name, "BatchNormalization", [group.x.name or ""], nodes, engine, norm)
+        elif _op(nodes[0]) == "Dropout":
+            seeded = nodes[0].changed({"seed": nodes[0].attributes.get("seed", 0)})
+            yield Step.of(name_of(node), "Dropout", inputs, [seeded], _afresh)
         else:
             norm = _node_norm(node, nodes[0], opset_of(model))
-            yield Step.of(name_of(node), node.op_type, inputs, nodes, engine, norm)
+            yield Step.of(name_of(node), _op(nodes[0]), inputs, nodes, engine, norm)
+
+
+def _afresh(part: onnx.ModelProto, like: Values) -> Session:
+    """A new session for each run, so that a seeded Dropout drops the same. Else it passes for rounding."""
+    return lambda feeds: any_engine.start(part, like)(feeds)
+
+
+def _op(node: Node) -> str:
+    if node.proto.op_type != "Dropout":
+        return node.proto.op_type
+    active = any(node.proto.input[2:]) and node.parameters.get(2, True) and node.parameters.get(1, True)
+    return "Dropout" if active else "Identity"
 
 
 def _node_norm(node: ir.Node, described: Node, opset: int) -> Norm | None:

@@ -1,6 +1,6 @@
 """A value of each side, with the steps that made them from the same inputs: one layer of a comparison."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -115,6 +115,14 @@ class Pair:
             if found := other_eps(mine.steps, theirs.steps):
                 return mine, *found
         return None
+
+    def after(self, earlier: "Pair") -> "Pair":
+        """Without an earlier layer's steps. Running those again would take their fault for rounding."""
+        reference, suspect = (
+            replace(part, steps=[step for step in part.steps if step not in gone.steps])
+            for part, gone in ((self.reference, earlier.reference), (self.suspect, earlier.suspect))
+        )
+        return Pair(reference, suspect, self.layout)
 
     def bound(self, scale: Array) -> Array:
         if not is_float(self.actual):

@@ -84,13 +84,28 @@ class Pairing:
                 fresh = [u for u in self.a.unpaired() if u not in tried]
                 tried.update(fresh)
                 near = self._near(v, fresh)
-                if pair := next((pair for pair in near if pair.ok), None):
+                if pair := next((pair for pair in near if pair.ok and not self._skips(pair)), None):
                     return pair
                 # Caught here, a small fault can't be watered down by the layers after it.
                 if near and horizon == _CLOSE and (pair := self._culprit(near[0])):
                     return pair
             if not self.b.advance(horizon):
                 return None
+
+    def _skips(self, pair: Pair) -> bool:
+        """Whether one side ran past a value that is needed elsewhere, so that no converter merged it away.
+
+        Steps with no weights can agree by chance: two pools of 3 are one of 5.
+        """
+        if len(pair.reference.heavy) == len(pair.suspect.heavy):
+            return False
+        return any(
+            name in walk.side.outputs.values() or not set(walk.readers[name]) <= set(part.steps)
+            for walk, part in ((self.a, pair.reference), (self.b, pair.suspect))
+            for step in part.heavy[:-1]
+            if step.op not in WEIGHTED
+            for name in step.outputs
+        )
 
     def _culprit(self, miss: Pair) -> Pair | None:
         """The wrong layer behind a near miss. With unlike steps, one side may be midway through its own."""
@@ -151,9 +166,8 @@ class Pairing:
                     while self.a.advance(depth):
                         later = {name for step in self.a.after(u) for name in step.outputs}
                     candidates = [w for w in self.a.unpaired() if w in later or (w, name) in self.ends]
-                    if any(
-                        self._confirms(pair, each) and each.is_close for each in self._near(name, candidates)
-                    ):
+                    near = self._near(name, candidates)
+                    if any(self._confirms(pair, each) and each.after(pair).is_close for each in near):
                         return True
             return False
         finally:

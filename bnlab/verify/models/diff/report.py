@@ -100,8 +100,6 @@ class DiffReport(Report):
             return Text(f"They differ. The first{others} is {self.first!r}.", "fail")
         if self.causes:
             return Text("They differ." if self.outputs else "They could not be compared.", "fail")
-        if not self.examined:
-            return Text("Nothing was examined, so there is no verdict.", "warn")
         return Text(
             f"They agree in {count(len(self.layers), 'layer')} and {count(len(self.outputs), 'output')}.",
             "pass",

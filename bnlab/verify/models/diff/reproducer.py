@@ -24,6 +24,9 @@ def files_of(pair: Pair) -> dict[str, bytes] | None:
         model = model_of([node for step in steps for node in step.nodes], [])
         model.graph.input.extend(declare(name, x) for name, x in inputs.items())
         model.graph.output.append(declare(part.output, part.y))
+        for dim, size in zip(model.graph.output[0].type.tensor_type.shape.dim, right.shape, strict=False):
+            if dim.dim_value != size:  # the fault is in the shape, so the model must allow the right one too
+                dim.Clear()
         tensors = {f"input_{index}": item for index, item in enumerate(inputs.items())}
         tensors["output_0"] = part.output, right.astype(part.y.dtype)
         return {"model.onnx": model.SerializeToString()} | {

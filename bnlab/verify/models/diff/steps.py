@@ -17,8 +17,8 @@ from bnlab.verify.models.diff import heap
 Values = dict[str, Any]
 Engine = Callable[[onnx.ModelProto, Values], Session]
 
-# A step's `op` is ONNX's name for it, where ONNX has one.
-MOVES = {"Cast", "CastLike", "Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+# A step's `op` is ONNX's name for it, where ONNX has one. A Dropout that is off is an Identity.
+MOVES = {"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 AFFINE = {"Add", "BatchNormalization", "Div", "Mul", "Sub"}
 POOLS = {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool", "MaxPool", "ReduceMax", "ReduceMean"}
 WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}

@@ -28,6 +28,7 @@ _NAMES = {
     "Cast": "to float half double bfloat16 type_as",
     "Clip": "hardtanh relu6 clamp",
     "Concat": "cat",
+    "Dropout": "dropout alpha_dropout feature_dropout feature_alpha_dropout",
     "Div": "truediv itruediv",
     "Add": "iadd radd",
     "Mul": "imul rmul",
@@ -49,11 +50,25 @@ _NAMES = {
     "Transpose": "permute movedim t",
 }
 _OPS = {name: op for op, names in _NAMES.items() for name in names.split()}
+_RESIZE_MODES: dict[str, dict[str, Any]] = {
+    "nearest": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+    "nearest-exact": {"nearest_mode": "round_prefer_ceil"},
+    "bicubic": {"mode": "cubic"},
+    **{mode: {"mode": "linear"} for mode in ("linear", "bilinear", "trilinear")},
+}
 
 
-def op_of(called: str) -> str:
+def op_of(called: str, args: Any, kwargs: Any) -> str:
     name = _family(called)
-    return _OPS.get(name) or name.title().replace("_", "")
+    op = _OPS.get(name) or name.title().replace("_", "")
+    return "Identity" if op == "Dropout" and not _drops(*args, **kwargs) else op
+
+
+def _drops(
+    input: Tensor, p: float, training: bool = False, inplace: bool = False, train: bool = False
+) -> bool:
+    """torch.dropout says `train` where torch.nn.functional says `training`."""
+    return bool(p and (training or train))
 
 
 def norm(tensors: Mapping[str, Any], eps: float, training: bool, axis: int = 1) -> Norm:
@@ -86,7 +101,7 @@ def nodes_of(
     called: str, args: Any, kwargs: Any, inputs: tuple[str, ...], outputs: tuple[str, ...], norm: Norm | None
 ) -> tuple[Node, ...]:
     """The ONNX node that does the same to one input, if there is one."""
-    op, translate = op_of(called), _TRANSLATIONS.get(_family(called))
+    op, translate = op_of(called, args, kwargs), _TRANSLATIONS.get(_family(called))
     if len(inputs) != 1 or len(outputs) != 1:
         return ()
     found: Translation | None = None
@@ -99,8 +114,8 @@ def nodes_of(
     if found is None:
         return ()
     attributes, rest = found
-    constants = {f"{outputs[0]}.{i}": to_numpy(t.detach()) for i, t in enumerate(rest) if t is not None}
-    return (Node(onnx.helper.make_node(op, [*inputs, *constants], outputs, **attributes), constants, _SHELL),)
+    node = Node(onnx.helper.make_node(op, inputs, outputs, **attributes), {}, _SHELL)
+    return (node.changed({i: to_numpy(t.detach()) for i, t in enumerate(rest, 1) if t is not None}),)
 
 
 def _family(called: str) -> str:
@@ -182,6 +197,25 @@ def _pad(x: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tran
     return {"mode": onnx_mode}, [torch.tensor(sides.T.ravel().tolist()), fill]
 
 
+def _interpolate(
+    x: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Translation | None:
+    if antialias or recompute_scale_factor or mode not in _RESIZE_MODES:
+        return None
+    attributes = _RESIZE_MODES[mode]
+    if align_corners:
+        attributes = attributes | {"coordinate_transformation_mode": "align_corners"}
+    if size is None:
+        return attributes, [None, torch.tensor([1, 1, *_each(scale_factor, x)], dtype=torch.float32)]
+    return attributes, [None, None, torch.tensor([*x.shape[:2], *_each(size, x)])]
+
+
 def _plain(x: Tensor, inplace: bool = False) -> Translation:
     return {}, []
 
@@ -203,6 +237,7 @@ _TRANSLATIONS: dict[str, Callable[..., Translation | None]] = {
     "adaptive_avg_pool": _global_pool,
     "adaptive_max_pool": _global_pool,
     "pad": _pad,
+    "interpolate": _interpolate,
     "hardtanh": _clip,
     "relu6": lambda x, inplace=False: _clip(x, 0, 6),
     "hardsigmoid": lambda x, inplace=False: ({"alpha": 1 / 6}, []),

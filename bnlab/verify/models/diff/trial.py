@@ -1,6 +1,6 @@
 """An experiment on a wrong layer: change one side, and see whether it then gives the other side's values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,11 +59,18 @@ class Trial:
             if len(mine) == len(theirs):
                 yield step, theirs[mine.index(step)]
 
-    def result(self, steps: Mapping[Step, Step] | None = None, inputs: Values | None = None) -> Array | None:
+    def result(
+        self,
+        steps: Mapping[Step, Step] | None = None,
+        inputs: Values | None = None,
+        disturb: Callable[[Any], Any] = lambda x: x,
+    ) -> Array | None:
         """My result with these steps and inputs in place of my own. None if it can't run so."""
         changed = [(steps or {}).get(step, step) for step in self.mine.steps]
         try:
-            return run(changed, self.mine.inputs | (inputs or {}), [self.mine.output])[self.mine.output]
+            return run(changed, self.mine.inputs | (inputs or {}), [self.mine.output], disturb)[
+                self.mine.output
+            ]
         except Unavailable:
             return None
 
@@ -74,6 +81,11 @@ class Trial:
         left = rounding.worst(rounding.channel_rms(self._view(y), self._view(self.target)), self._allowed)
         before = rounding.worst(self.pair.errors, self._allowed) if self.pair.layout.fits else np.inf
         return left <= min(1, for_models.CAUSE_REMAINDER * before) and self._is_informative
+
+    def agree(self, a: Array, b: Array) -> bool:
+        """Whether two values on the way to the results are the same, but for rounding."""
+        allowed = for_models.CAUSE_FACTOR * self.pair.bound(rounding.channel_scale(a))
+        return a.shape == b.shape and bool((rounding.channel_rms(a, b) <= allowed).all())
 
     def works(self, step: Step, changes: Mapping[Any, Any]) -> bool:
         return self.reproduces(self.result({step: step.changed(changes)}))
