@@ -17,6 +17,7 @@ from bnlab.codegen.program import CPU_THREADS, Buffer, Launch
 from bnlab.dtypes import FLOAT32, compute_type
 
 _COST_PER_TASK = 1 << 16  # multiplications: about as long as it takes to hand work to a thread
+SHALLOW = 128  # terms in a sum
 _BYTES = {"int": 4, "long long": 8, "Stretch": 24}
 _HEADERS = ("sums.h", "model/multiply_add.h", "cpu_windows/box.h", "cpu_windows/tiles.h")
 
@@ -145,6 +146,11 @@ class WindowKernel(KernelBuilder):
             )
             axes.append([field if isinstance(field, str) else _static(field) for field in fields])
         return axes
+
+
+def is_shallow(depth: Size, outputs: int, lanes: int) -> bool:
+    """Whether a tile's trip through memory would cost enough to be worth a copy of the tile's code."""
+    return _static(depth) <= SHALLOW and outputs % lanes == 0
 
 
 def in_panels(matrix: np.ndarray, lanes: int, last: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from bnlab.codegen.expr import Size
 from bnlab.codegen.host import c_double
 from bnlab.codegen.lowering.cpu_windows.boxes import Boxes, Cut
-from bnlab.codegen.lowering.cpu_windows.builder import Layer, WindowKernel, in_panels
+from bnlab.codegen.lowering.cpu_windows.builder import Layer, WindowKernel, in_panels, is_shallow
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.operators.window import Axis
@@ -99,4 +99,5 @@ def _expand(before: Group, layer: Layer, kernel: WindowKernel, text: dict[str, A
         kernel.region(name, "long long", kernel.boxes.pixels)
     kernel.region("sums", "Real", kernel.boxes.pixels * (2 * 2 * layer.lanes))
     text |= {"expansion": kernel.statements(layer.terms_of(before), before.out.shape), "odd": odd}
+    text["shallow"] = is_shallow(x.shape[-1], layer.channels, layer.lanes)
     return x.shape[-1]

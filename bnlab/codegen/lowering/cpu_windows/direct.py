@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from bnlab.codegen.lowering.cpu_windows.boxes import Boxes, Cut
-from bnlab.codegen.lowering.cpu_windows.builder import Layer, WindowKernel, in_panels
+from bnlab.codegen.lowering.cpu_windows.builder import Layer, WindowKernel, in_panels, is_shallow
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.operators.dims import product
@@ -61,6 +61,7 @@ def _launch(layer: Layer, work: Convolve, phase: Phase) -> Launch:
         in_place=in_place,
         planar=planar,
         scattered=scattered,
+        shallow=is_shallow(taps * inputs, outputs, lanes),
         widths=[2, 3] if last == 3 else [last],
         output_tail=outputs % lanes,
     )

@@ -36,25 +36,17 @@
       else
         {{ windows.stage("front", "taken", "ROOM") | indent(8) }}
 {% else %}
-      const auto stage_tile = [&](int vectors) INLINE {
-        return [&, vectors](long long row, int height, const Real* results) INLINE {
-#pragma GCC unroll 1
-          for (long long j = 0, column = front; j < vectors; ++j, column += L) {
-            const auto down = [&](long long count) INLINE {
-#pragma GCC unroll 1
-              for (int i = 0; i < height; ++i)
-                store(staged + places[row + i] + j * L, expanded(source_pixels[row + i], column, count, load(results + (i * vectors + j) * L)));
-            };
-            {{ windows.by_count("down", "channels", output_tail) }}
-          }
-        };
+      const auto take = [&](long long row, int vector, V v) INLINE {
+        const long long column = front + vector * L;
+        const auto with = [&](long long count) INLINE { store(staged + places[row] + vector * L, expanded(source_pixels[row], column, count, v)); };
+        {{ windows.by_count("with", "channels", output_tail) }}
       };
       const Real* const b = expansion_weights + front * depth;
 {% if odd %}
-      if (taken <= L) multiply_panel<1, false>(x, source_starts, sources, nullptr, b, depth, sums, stage_tile(1));
+      if (taken <= L) multiply_panel<1, false, false>(x, source_starts, sources, nullptr, b, depth, sums, take);
       else
 {% endif %}
-      multiply_panel<2, false>(x, source_starts, sources, nullptr, b, depth, sums, stage_tile(2));
+      multiply_panel<2, false, {{ shallow | lower }}>(x, source_starts, sources, nullptr, b, depth, sums, take);
 {% endif %}
       for (long long column = front; column < front + taken; column += L)
         for (long long tile = 0; tile < tiles; ++tile) {

@@ -20,23 +20,14 @@
       const long long group = panel / group_panels, front = panel % group_panels * 2 * L;
       const Real* const a = {{ "x" if in_place else "staged" }} + group * group_channels;
       const Real* const b = weights + (group * ceil_div(group_outputs, L) * L + front) * depth;
-      // A tile's results, a vector of channels at a time, so that each channel's constants are loaded once.
-      const auto finish_tile = [&](int vectors) INLINE {
-        return [&, vectors](long long row, int height, const Real* results) INLINE {
-#pragma GCC unroll 1
-          for (long long j = 0, column = front; j < vectors; ++j, column += L) {
-            const auto down = [&](long long count) INLINE {
-#pragma GCC unroll 1
-              for (int i = 0; i < height; ++i)
-                finish(pixels[row + i], group * group_outputs + column, count, load(results + (i * vectors + j) * L));
-            };
-            {{ windows.by_count("down", "group_outputs", output_tail) }}
-          }
-        };
+      const auto take = [&](long long row, int vector, V v) INLINE {
+        const long long column = front + vector * L;
+        const auto with = [&](long long count) INLINE { finish(pixels[row], group * group_outputs + column, count, v); };
+        {{ windows.by_count("with", "group_outputs", output_tail) }}
       };
 {% for vectors in widths %}
       {{ "if (panel % group_panels < group_panels - 1) " if loop.first and not loop.last else "else " if not loop.first else "" -}}
-      multiply_panel<{{ vectors }}, {{ "true" if scattered else "false" }}>(a, starts, tiles, {{ "offsets" if scattered else "nullptr" }}, b, depth, sums, finish_tile({{ vectors }}));
+      multiply_panel<{{ vectors }}, {{ "true" if scattered else "false" }}, {{ shallow | lower }}>(a, starts, tiles, {{ "offsets" if scattered else "nullptr" }}, b, depth, sums, take);
 {% endfor %}
     }
   }

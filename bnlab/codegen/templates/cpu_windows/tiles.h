@@ -1,14 +1,12 @@
 // The matrix product under every convolution. A panel is the weights of a few vectors of output channels.
 
-// sums (+)= a @ panel, for ROWS rows. Row i is a[starts[i] + k] for k < depth, or if it is SCATTERED,
+// sum = a @ panel, for ROWS rows. Row i is a[starts[i] + k] for k < depth, or if it is SCATTERED,
 // a[starts[i] + offsets[k]]. Meanwhile the weights from `ahead` on are fetched into the cache.
-template <int ROWS, int VECTORS, bool SCATTERED, class Real>
-SHARED void register_tile(const Real* a, const long long* starts, const int* offsets, const Real* panel, long long depth,
-                          Real* sums, bool add, const Real* ahead) {
-  using V = decltype(load(a));
+template <bool SCATTERED, int ROWS, int VECTORS, class V, class Real>
+FORMULA void sum_in_registers(V (&sum)[ROWS][VECTORS], const Real* a, const long long* starts, const int* offsets,
+                              const Real* panel, long long depth, const Real* ahead) {
   constexpr int L = LANES<V>;
   const Real* row[ROWS];
-  V sum[ROWS][VECTORS];
 #pragma GCC unroll 6
   for (int i = 0; i < ROWS; ++i) {
     row[i] = a + starts[i];
@@ -35,6 +33,15 @@ SHARED void register_tile(const Real* a, const long long* starts, const int* off
   }
 #pragma GCC unroll 1
   for (; k < depth; ++k) step(k);
+}
+
+// The same into memory: sums (+)= a @ panel.
+template <int ROWS, int VECTORS, bool SCATTERED, class Real>
+SHARED void register_tile(const Real* a, const long long* starts, const int* offsets, const Real* panel, long long depth,
+                          Real* sums, bool add, const Real* ahead) {
+  constexpr int L = 32 / sizeof(Real);
+  decltype(load(a)) sum[ROWS][VECTORS];
+  sum_in_registers<SCATTERED>(sum, a, starts, offsets, panel, depth, ahead);
 #pragma GCC unroll 12
   for (int e = 0; add && e < ROWS * VECTORS; ++e) sum[e / VECTORS][e % VECTORS] += load(sums + e * L);
 #pragma GCC unroll 12
@@ -65,22 +72,36 @@ template <class Real> RARE void carry_run(Real* sums, int vectors, long long apa
   }
 }
 
-// Multiplies `rows` rows by a panel. finish(row, height, sums) gets the results of each tile as they come.
+// Multiplies `rows` rows by a panel. finish(row, vector, sums) gets the results of each tile as they come.
 // The depth goes in runs, so that a run of the panel stays in the first cache and rounding doesn't build up.
-template <int VECTORS, bool SCATTERED, class Real, class Finish>
+// A SHALLOW product has one run, and so short that its tiles are finished straight from their registers.
+template <int VECTORS, bool SCATTERED, bool SHALLOW, class Real, class Finish>
 FORMULA void multiply_panel(const Real* a, const long long* starts, long long rows, const int* offsets, const Real* panel,
                             long long depth, Real* sums, Finish finish) {
-  constexpr int WIDTH = VECTORS * 32 / sizeof(Real), RUN = PRODUCT_RUN;
+  constexpr int L = 32 / sizeof(Real), WIDTH = VECTORS * L, RUN = PRODUCT_RUN, MOST = VECTORS == 3 ? 4 : 6;
+  long long first = 0;
+  if constexpr (SHALLOW)
+    for (const Real* ahead = panel + depth * WIDTH; rows - first >= 2 * MOST - 2 || rows - first == MOST; first += MOST) {
+      decltype(load(a)) sum[MOST][VECTORS];
+      sum_in_registers<SCATTERED>(sum, a, starts + first, offsets, panel, depth, ahead);
+      ahead += first < 2 * VECTORS * MOST ? depth * L / 2 : 0;
+#pragma GCC unroll 12
+      for (int e = 0; e < MOST * VECTORS; ++e) finish(first + e % MOST, e / MOST, sum[e % MOST][e / MOST]);
+    }
   for (long long front = 0; front == 0 || front < depth; front += RUN) {
     const long long run = smaller(depth - front, RUN);
     const Real* const weights = panel + front * WIDTH;
     long long fetched = 0;
-    for (long long row = 0; row < rows; fetched = smaller(fetched + run * 16 / sizeof(Real), run * WIDTH)) {
+    for (long long row = first; row < rows; fetched = smaller(fetched + run * 16 / sizeof(Real), run * WIDTH)) {
       Real* const own = sums + (depth > RUN ? row * WIDTH : 0);
       const int height = next_tile<VECTORS, SCATTERED>(rows - row, a + (SCATTERED ? 0 : front), starts + row,
           SCATTERED ? offsets + front : offsets, weights, run, own, front > 0, weights + run * WIDTH + fetched);
       if (depth > 32 * RUN) carry_run(own, height * VECTORS, rows * WIDTH, front == 0, front + run == depth);
-      if (front + run == depth) finish(row, height, own);
+      // A vector of channels at a time, so that their constants are loaded once.
+#pragma GCC unroll 1
+      for (int j = 0; front + run == depth && j < VECTORS; ++j)
+#pragma GCC unroll 1
+        for (int i = 0; i < height; ++i) finish(row + i, j, load(own + i * WIDTH + j * L));
       row += height;
     }
   }
