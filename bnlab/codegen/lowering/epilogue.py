@@ -171,6 +171,8 @@ class EpilogueWriter:
                 and compute_type(buffer.dtype) == compute_type(kernel.dtype)
             ):
                 return f"load({address})"  # constants are padded
+            if stride == 1 and operand.fills(self.shape):
+                self.loads.append(f"__builtin_prefetch({address} + 2 * LANES<V>, 0, 2);")
             step = kernel.size(stride, lifted=f"{name}_step" if self.any_size else None)
             return f"fetch<V>({address}, {step}, count)"
         if self.pack > 1 and stride == 1:

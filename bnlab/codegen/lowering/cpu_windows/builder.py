@@ -17,7 +17,8 @@ from bnlab.codegen.program import CPU_THREADS, Buffer, Launch
 from bnlab.dtypes import FLOAT32, compute_type
 
 _COST_PER_TASK = 1 << 16  # multiplications: about as long as it takes to hand work to a thread
-SHALLOW = 128  # terms in a sum
+SHALLOW = 256  # terms in a sum: no more than PRODUCT_RUN
+WIDE = 128  # channels
 _BYTES = {"int": 4, "long long": 8, "Stretch": 24}
 _HEADERS = ("sums.h", "model/multiply_add.h", "cpu_windows/box.h", "cpu_windows/tiles.h")
 
@@ -94,14 +95,15 @@ class WindowKernel(KernelBuilder):
         self.region("stretches", "Stretch", self.boxes.stretches)
         self.region("staged", "Real", self.boxes.pixels * room)
 
-    def statements(self, terms: Sequence[Term], shape: Shape) -> list[str]:
+    def statements(self, terms: Sequence[Term], shape: Shape, ahead: bool = False) -> list[str]:
         def spaced(operand: Operand | None) -> Operand | None:
             if operand and (place := self.context.memory.within(operand.tensor)):
                 return Operand(operand.tensor, dense_strides((*shape[:-1], place[1])))
             return operand
 
         terms = [replace(term, operands=tuple(map(spaced, term.operands))) for term in terms]
-        return EpilogueWriter(self, shape, len(shape) - 1, any_size=True).statements(terms)
+        writer = EpilogueWriter(self, shape, len(shape) - 1, any_size=True)
+        return writer.statements(terms) + writer.loads * ahead
 
     def finish(self, method: str, parts: Size, cost: Size, *headers: str, **text: Any) -> Launch:
         """Each box has `parts`, and the tasks share them all."""
@@ -113,6 +115,8 @@ class WindowKernel(KernelBuilder):
         workspace = Buffer("workspace", FLOAT32, tasks * (self._task_bytes // 4), "scratch")
         self.pointer(workspace, "workspace", written=True)
         self.argument("task_bytes", self._task_bytes)
+        # Wide pixels lie too far apart for the processor to fetch them ahead by itself.
+        ahead = method != "channelwise" and layer.outputs >= WIDE
         operators = [node.op_type for node in layer.group.nodes]
         return self.launch(
             f"cpu_windows/{method}.cpp",
@@ -121,9 +125,10 @@ class WindowKernel(KernelBuilder):
             headers=[*headers_for(self.context), *_HEADERS, *headers],
             title=" + ".join(operators),
             axes=self._axes(),
+            ahead=ahead,
             regions=self._regions,
             prologue=self.statements(layer.prologue, layer.x.shape),
-            statements=self.statements(layer.epilogue, layer.group.out.shape),
+            statements=self.statements(layer.epilogue, layer.group.out.shape, ahead),
             step=last.axis.stride if last.unfolds else 1,
             input_tail=layer.channels % layer.lanes,
             **text,

@@ -15,7 +15,7 @@ from bnlab.codegen.program import Strategy
 from bnlab.dtypes import FLOAT64
 
 CHUNK = 32  # channels: six points' weights for so many stay in the first cache
-TILES = 54  # of a box: each weight is transformed once for so many
+TILES = 100  # of a box: each weight is transformed once for so many
 _FEWEST_CHANNELS = 16  # with fewer, the transforms cost more than they save
 _PANEL = 16
 
@@ -52,7 +52,6 @@ def strategy(group: Group, context: Context) -> Strategy:
     kernel = WindowKernel(layer, boxes)
     kernel.pointer(layer.weights(layer.work.operands[1].tensor, arrange), "weights")
     kernel.region("offsets", "int", prod(axis.taps for axis in window))
-    kernel.region("rows", "long long", boxes.tiles)
     kernel.region("sums", "Real", (boxes.tiles + 1) * (points * _PANEL))
     kernel.region("inputs", "Real", (boxes.tiles * CHUNK + 16) * (points * chunks * layers))
     kernel.stages(CHUNK)

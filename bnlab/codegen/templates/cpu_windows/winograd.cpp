@@ -9,8 +9,7 @@
   const long long panels = ceil_div(outputs, 2 * L), chunks = ceil_div(channels, CHUNK);
   const long long width = axes[{{ axes | length - 1 }}].count{{ ", height = axes[%d].count" % (axes | length - 2) if tall else "" }};
 {{ windows.each_box("panels", "CHUNK") }}
-    for (long long tile = 0; tile < tiles; ++tile) rows[tile] = tile * CHUNK;
-    const Method method{starts, rows, tiles, {{ "offsets[3]" if tall else 0 }}};
+    const Method method{starts, tiles, {{ "offsets[3]" if tall else 0 }}};
     const long long block = Method::POINTS * method.input_pitch();
     const auto stage = [&](long long chunk) __attribute__((noinline)) {
       const long long front = chunk * CHUNK, taken = smaller(channels - front, CHUNK);

@@ -30,9 +30,9 @@ FORMULA void transform_output(const Floats* m, long long from_step, Floats* to, 
 
 // A tile is four results wide, and as high if TALL. Channels go in chunks of CHUNK, and panels are two vectors wide.
 template <bool TALL, int CHUNK> struct Winograd {
-  static constexpr int HIGH = TALL ? 6 : 1, POINTS = 6 * HIGH, TAPS = TALL ? 9 : 3, RESULTS = TALL ? 16 : 4, VECTORS = CHUNK / 8;
+  static constexpr int HIGH = TALL ? 6 : 1, POINTS = 6 * HIGH, TAPS = TALL ? 9 : 3, RESULTS = TALL ? 16 : 4;
+  static constexpr long long ROWS[] = {0, CHUNK, 2 * CHUNK, 3 * CHUNK, 4 * CHUNK, 5 * CHUNK};
   const long long* starts;  // of the tiles in what is staged
-  const long long* rows;    // i * CHUNK, for each tile
   long long tiles, line;    // `line` is the distance from one staged row to the next
 
   // A pitch of an odd number of cache lines spreads the points over the cache's sets.
@@ -77,7 +77,7 @@ template <bool TALL, int CHUNK> struct Winograd {
         }
       for (int j = 0; j < 6; ++j)
         for (long long tile = 0; tile < tiles; ahead += ahead < last ? CHUNK * 4 : 0)
-          tile += next_tile<2, false>(tiles - tile, inputs + (i * 6 + j) * input_pitch(), rows + tile, nullptr,
+          tile += next_tile<2, false>(tiles - tile, inputs + (i * 6 + j) * input_pitch() + tile * CHUNK, ROWS, nullptr,
               (const float*)(points + j * PITCH), channels, sums + (i * 6 + j) * sum_pitch() + tile * 16, add, ahead);
     }
   }
