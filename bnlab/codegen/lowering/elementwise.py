@@ -12,6 +12,7 @@ from bnlab.codegen.operators.work import Tensor
 from bnlab.codegen.program import ALIGNED, Launch, Strategy
 
 _PIECE = 4096  # columns that the CPU takes at a time
+_BAND = 16  # rows, which are a cache line of a transposed operand
 _ELEMENTS_PER_TASK = 1 << 15
 
 
@@ -49,9 +50,11 @@ def launch(terms: Sequence[Term], out: Tensor, context: Context, pack: int = 1) 
         "columns": kernel.size(columns),
     }
     if context.target == "cpp":
-        pieces: Size = rows * ceil_div(columns, _PIECE)
+        band, piece = (_BAND, _PIECE // _BAND) if writer.gathers else (1, _PIECE)
+        pieces: Size = ceil_div(rows, band) * ceil_div(columns, piece)
+        text.update(gathers=writer.gathers, band=band, piece=piece)
         tasks = tasks_for(pieces, out.size, _ELEMENTS_PER_TASK)
-        return kernel.launch("map.cpp", label, tasks, headers=headers_for(context), piece=_PIECE, **text)
+        return kernel.launch("map.cpp", label, tasks, headers=headers_for(context), **text)
     blocks, headers = ceil_div(out.size, THREADS * pack), ["pack.h", *headers_for(context)]
     label += "_packs" * (pack > 1)
     return kernel.launch("map.cu", label, blocks, THREADS, headers, pack=pack, loads=writer.loads, **text)

@@ -143,6 +143,7 @@ class EpilogueWriter:
     loads: list[str] = field(default_factory=list)
     batch_axes: int = 0
     any_size: bool = False
+    gathers: bool = False  # set once an operand's columns lie apart
 
     def statements(self, terms: Sequence[Term]) -> list[str]:
         lines = []
@@ -171,6 +172,7 @@ class EpilogueWriter:
                 and compute_type(buffer.dtype) == compute_type(kernel.dtype)
             ):
                 return f"load({address})"  # constants are padded
+            self.gathers |= stride not in (0, 1)
             if stride == 1 and operand.fills(self.shape):
                 self.loads.append(f"__builtin_prefetch({address} + 2 * LANES<V>, 0, 2);")
             step = kernel.size(stride, lifted=f"{name}_step" if self.any_size else None)

@@ -70,6 +70,7 @@ class WindowKernel(KernelBuilder):
         self.layer, self.boxes = layer, boxes
         self._regions: list[str] = []
         self._task_bytes: Size = 0
+        self._gathers = False
         memory = self.context.memory
         if not layer.prologue:
             self.pointer(memory[layer.source], "x")
@@ -103,7 +104,9 @@ class WindowKernel(KernelBuilder):
 
         terms = [replace(term, operands=tuple(map(spaced, term.operands))) for term in terms]
         writer = EpilogueWriter(self, shape, len(shape) - 1, any_size=True)
-        return writer.statements(terms) + writer.loads * ahead
+        lines = writer.statements(terms)
+        self._gathers |= writer.gathers
+        return lines + writer.loads * ahead
 
     def finish(self, method: str, parts: Size, cost: Size, *headers: str, **text: Any) -> Launch:
         """Each box has `parts`, and the tasks share them all."""
@@ -128,6 +131,7 @@ class WindowKernel(KernelBuilder):
             ahead=ahead,
             regions=self._regions,
             prologue=self.statements(layer.prologue, layer.x.shape),
+            gathers=self._gathers,
             statements=self.statements(layer.epilogue, layer.group.out.shape, ahead),
             step=last.axis.stride if last.unfolds else 1,
             input_tail=layer.channels % layer.lanes,
