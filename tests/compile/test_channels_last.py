@@ -104,6 +104,14 @@ def test_boxes_give_the_same_bits_on_any_threads_and_stay_inside_the_input():
         bnlab.set_num_threads(before)
 
 
+def test_pools_of_any_channels_and_pointwise_layers_that_end_in_padding():
+    g = Net()
+    g.given.append(fenced(g.random(1, 5, 3, 3), at_end=True))
+    y = g("MaxPool", g.input(["batch", "channels", 3, 3]), kernel_shape=[1, 1])
+    g.keep(g.conv(y, 5, 4, (1, 1), strides=[2, 2], pads=[0, 0, 2, 2]))
+    assert_close(run(g)[1], in_torch(g.proto, *g.given))
+
+
 def test_a_dense_block_has_no_pass_for_bn_and_no_copy():
     g = Net()
     parts = [g.same(g.data(2, 3, 6, 7), 3, 16)]

@@ -133,6 +133,7 @@ class EpilogueWriter:
     """Prints terms for a kernel whose columns are the axes of `shape` from `split` on.
 
     With `pack`, a CUDA thread has that many neighbouring values: `loads` fetch them, and `lane` picks one.
+    On the CPU, `loads` may be added to prefetch the next two vectors of each whole tensor.
     The first `batch_axes` are indexed by `batch`, not by `row`. With `any_size`, sizes become arguments.
     """
 

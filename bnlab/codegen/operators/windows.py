@@ -73,6 +73,8 @@ def pool(
     storage_order: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     t.require(x.rank > 2, f"an input of {text(x.shape)} has no spatial axis")
+    if not is_static(x.shape[1:2]):
+        raise Undecided("a pool's number of channels is dynamic")
     asked = _as_asked(t, x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     window = tuple(_slide(t, axis, auto_pad, bool(ceil_mode)) for axis in asked)
     out = Tensor((*x.shape[:2], *(axis.count for axis in window)), x.dtype)

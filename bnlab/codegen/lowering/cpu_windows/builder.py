@@ -17,8 +17,8 @@ from bnlab.codegen.program import CPU_THREADS, Buffer, Launch
 from bnlab.dtypes import FLOAT32, compute_type
 
 _COST_PER_TASK = 1 << 16  # multiplications: about as long as it takes to hand work to a thread
-SHALLOW = 256  # terms in a sum: no more than PRODUCT_RUN
-WIDE = 128  # channels
+_SHALLOW = 256  # terms in a sum: no more than PRODUCT_RUN
+_WIDE = 128  # channels from which results are fetched ahead
 _BYTES = {"int": 4, "long long": 8, "Stretch": 24}
 _HEADERS = ("sums.h", "model/multiply_add.h", "cpu_windows/box.h", "cpu_windows/tiles.h")
 
@@ -70,7 +70,6 @@ class WindowKernel(KernelBuilder):
         self.layer, self.boxes = layer, boxes
         self._regions: list[str] = []
         self._task_bytes: Size = 0
-        self._gathers = False
         memory = self.context.memory
         if not layer.prologue:
             self.pointer(memory[layer.source], "x")
@@ -96,7 +95,9 @@ class WindowKernel(KernelBuilder):
         self.region("stretches", "Stretch", self.boxes.stretches)
         self.region("staged", "Real", self.boxes.pixels * room)
 
-    def statements(self, terms: Sequence[Term], shape: Shape, ahead: bool = False) -> list[str]:
+    def write(self, terms: Sequence[Term], shape: Shape) -> tuple[list[str], EpilogueWriter]:
+        """The statements, and the writer, which knows how they read their operands."""
+
         def spaced(operand: Operand | None) -> Operand | None:
             if operand and (place := self.context.memory.within(operand.tensor)):
                 return Operand(operand.tensor, dense_strides((*shape[:-1], place[1])))
@@ -104,9 +105,7 @@ class WindowKernel(KernelBuilder):
 
         terms = [replace(term, operands=tuple(map(spaced, term.operands))) for term in terms]
         writer = EpilogueWriter(self, shape, len(shape) - 1, any_size=True)
-        lines = writer.statements(terms)
-        self._gathers |= writer.gathers
-        return lines + writer.loads * ahead
+        return writer.statements(terms), writer
 
     def finish(self, method: str, parts: Size, cost: Size, *headers: str, **text: Any) -> Launch:
         """Each box has `parts`, and the tasks share them all."""
@@ -119,20 +118,21 @@ class WindowKernel(KernelBuilder):
         self.pointer(workspace, "workspace", written=True)
         self.argument("task_bytes", self._task_bytes)
         # Wide pixels lie too far apart for the processor to fetch them ahead by itself.
-        ahead = method != "channelwise" and layer.outputs >= WIDE
-        operators = [node.op_type for node in layer.group.nodes]
+        ahead = method != "channelwise" and layer.outputs >= _WIDE
+        prologue, before = self.write(layer.prologue, layer.x.shape)
+        epilogue, after = self.write(layer.epilogue, layer.group.out.shape)
         return self.launch(
             f"cpu_windows/{method}.cpp",
             method,
             tasks,
             headers=[*headers_for(self.context), *_HEADERS, *headers],
-            title=" + ".join(operators),
+            title=" + ".join(node.op_type for node in layer.group.nodes),
             axes=self._axes(),
             ahead=ahead,
             regions=self._regions,
-            prologue=self.statements(layer.prologue, layer.x.shape),
-            gathers=self._gathers,
-            statements=self.statements(layer.epilogue, layer.group.out.shape, ahead),
+            prologue=prologue,
+            gathers=before.gathers,
+            statements=epilogue + after.loads * ahead,
             step=last.axis.stride if last.unfolds else 1,
             input_tail=layer.channels % layer.lanes,
             **text,
@@ -159,7 +159,7 @@ class WindowKernel(KernelBuilder):
 
 def is_shallow(depth: Size, outputs: int, lanes: int) -> bool:
     """Whether a tile's trip through memory would cost enough to be worth a copy of the tile's code."""
-    return _static(depth) <= SHALLOW and outputs % lanes == 0
+    return _static(depth) <= _SHALLOW and outputs % lanes == 0
 
 
 def in_panels(matrix: np.ndarray, lanes: int, last: int) -> np.ndarray:

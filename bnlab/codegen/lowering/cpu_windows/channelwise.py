@@ -98,6 +98,6 @@ def _expand(before: Group, layer: Layer, kernel: WindowKernel, text: dict[str, A
     for name in "source_pixels", "source_starts", "places":
         kernel.region(name, "long long", kernel.boxes.pixels)
     kernel.region("sums", "Real", kernel.boxes.pixels * (2 * 2 * layer.lanes))
-    text |= {"expansion": kernel.statements(layer.terms_of(before), before.out.shape), "odd": odd}
+    text |= {"expansion": kernel.write(layer.terms_of(before), before.out.shape)[0], "odd": odd}
     text["shallow"] = is_shallow(x.shape[-1], layer.channels, layer.lanes)
     return x.shape[-1]

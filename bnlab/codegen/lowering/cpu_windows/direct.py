@@ -68,7 +68,7 @@ def _launch(layer: Layer, work: Convolve, phase: Phase) -> Launch:
 
 
 def _stays_inside(axis: Axis) -> bool:
-    return axis.count == axis.size or axis.count == (axis.size + (axis.stride - 1)) // axis.stride
+    return axis.count == (axis.size + (axis.stride - 1)) // axis.stride
 
 
 def _room(channels: int, lanes: int) -> int:

@@ -10,7 +10,7 @@ from bnlab.codegen.lowering.cpu_windows.builder import Layer, WindowKernel
 from bnlab.codegen.lowering.fusion import Group
 from bnlab.codegen.lowering.kernel import Context
 from bnlab.codegen.operators.window import Axis
-from bnlab.codegen.operators.work import Convolve, Work
+from bnlab.codegen.operators.work import Convolve, Slide
 from bnlab.codegen.program import Strategy
 from bnlab.dtypes import FLOAT64
 
@@ -20,7 +20,7 @@ _FEWEST_CHANNELS = 16  # with fewer, the transforms cost more than they save
 _PANEL = 16
 
 
-def suits(work: Work) -> bool:
+def suits(work: Slide) -> bool:
     """Never in float64, which users pick for its exactness."""
     if not isinstance(work, Convolve) or work.transposed or work.groups > 1 or work.out.dtype == FLOAT64:
         return False
@@ -35,7 +35,8 @@ def _transforms(axis: Axis) -> bool:
 
 
 def strategy(group: Group, context: Context) -> Strategy:
-    layer, window = Layer(group, context), group.head.window  # type: ignore[attr-defined]
+    layer = Layer(group, context)
+    window = layer.work.window
     tall = len(window) > 1 and _transforms(window[-2])
     outer, batch, points = window[: -1 - tall], layer.x.shape[0], 36 if tall else 6
     cuts = [Cut(Axis(batch, batch)), *map(Cut, outer), *(Cut(axis, 4) for axis in window[-1 - tall :])]
