@@ -245,7 +245,7 @@ def test_a_functional_batch_norm_is_a_layer_too():
     (error,) = bnlab.audit(
         net.model(), net.sample(), Wrapped(lambda x, norm: -function(x, norm), norm=norm)
     ).errors
-    assert "the module has a Neg ('neg') that the file lacks" in error.message
+    assert "the module has a step, Neg 'neg', that the file lacks" in error.message
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -264,7 +264,7 @@ def _missing_step(trial: Trial) -> Causes:
             )
         else:
             # The other side has no such step, so there the layer is the one that it would follow.
-            text = f"{trial.me} has a {step.op} ({step.name!r}) that {trial.them} lacks"
+            text = f"{trial.me} has a step, {step.op} {step.name!r}, that {trial.them} lacks"
             yield Cause("missing_step", text, (step, _preceding(trial, step)))
 
 
