@@ -16,6 +16,7 @@ from bnlab.errors import CompileError, InputError, KernelError
 from bnlab.kernel import Source, nvidia, program
 from bnlab.kernel.host_function import with_caller
 from bnlab.runtime.emulator.build import FILLS_LOCALS
+from bnlab.verify.adapters.binding import readings
 from tests.compile.graphs import every_kernel
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -24,6 +25,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 HEAD = r"""#include <cassert>
 #include <cstdio>
 #include <cstring>
+#include <cuComplex.h>
+#include <fstream>
 #include <memory>
 #include <stdexcept>
 #include <thread>
@@ -53,6 +56,7 @@ __global__ void hello() { printf("%s %d\n", __func__, threadIdx.x); }
 __global__ void total(float* y) { y[0] += threadIdx.x; }
 __global__ void unset(float* y, int n) { float s; for (int j = 0; j < n; j++) s += j; y[2] = s; }
 __global__ void pad(Padded* y) { Padded p; p.flag = 1, p.sum = 2; *y = p; }
+template <class T> __global__ void assign(T& to, const T &from) { to = from; }
 __global__ void spin(int n) { while (n) __syncthreads(); }
 __global__ void ends(char* p, size_t n) { ((float*)p)[0] = 1, ((float*)p)[n / 4 - 1] = 2; p[5] = 3; }
 __global__ void reverse(float* y) {
@@ -75,6 +79,14 @@ SOUND = {
       cudaMemcpy(h, y, 256, D2H);
       assert(h[0] == 72 && h[1] == 1 && h[2] == 0 && h[63] == 4);
       pad<<<1, 1>>>((Padded*)y);""",
+    "references": """
+      cudaMallocManaged(&y, 4); assign<<<1, 1>>>(*y, x[5]); cudaDeviceSynchronize(); assert(*y == 5);""",
+    "complex numbers": """
+      cuComplex* z; cudaMallocManaged(&z, 16); z[0] = make_cuComplex(3, 4), z[1] = make_cuComplex(1, -2);
+      apply<<<1, 1>>>([=] __device__ { z[1] = cuCfmaf(z[0], z[1], cuConjf(z[0])); }); cudaDeviceSynchronize();
+      const cuDoubleComplex q = cuCdiv(cuComplexFloatToDouble(z[1]), make_cuDoubleComplex(0, 2));
+      assert(cuCrealf(z[1]) == 14 && cuCimagf(z[1]) == -6 && cuCabsf(z[0]) == 5);
+      assert(q.x == -3 && q.y == -7);""",
     "symbols": """
       int count; float* address;
       cudaMemcpyToSymbol(table, h + 4, 8); cudaMemcpyToSymbol(table, x, 8, 8, cudaMemcpyDeviceToDevice);
@@ -129,6 +141,20 @@ FAULTS = {
         r"Device pointer on the host.* byte 12.*\| h\[0\] = y\[3\];\n  allocated at .*&y",
     ),
     "device pointer in the C library": ("puts((char*)x);", r"Device pointer on the host.*\| puts"),
+    "reference to the host": ("assign<<<1, 1>>>(*y, h[1]);", "Host pointer in assign.* reads"),
+    "reference to a static": ("assign<<<1, 1>>>(on_host[1], *x);", "Host pointer in assign.* writes"),
+    **{
+        f"device pointer in {name}": (f"cudaMalloc(&y, 1 << 16); {call};", rf"Device pointer on.*\| .*{name}")
+        for name, call in {
+            "fread": 'fread(y, 1, 1 << 16, fopen("/dev/zero", "r"))',
+            "fwrite": 'fwrite(y, 1, 1 << 16, fopen("/dev/null", "w"))',
+            "ifstream": 'std::ifstream("/dev/zero").read((char*)y, 1 << 16)',
+            "ofstream": 'std::ofstream("/dev/null").write((char*)y, 1 << 16)',
+        }.items()
+    },
+    "delete of the device's": ("delete[] x;", r"Bad free.*goes to cudaFree\..*\| delete"),
+    "free of pinned": ("cudaMallocHost(&y, 4); free(y);", "Bad free.*goes to cudaFreeHost"),
+    "uncaught exception": ('throw std::runtime_error("no");', r"Crash in host code.*exception.*\| throw"),
     "wrong direction": (
         "cudaMemcpy(h, x, 256, H2D);",
         r"Wrong direction.*destination should be device.*\| cuda",
@@ -334,6 +360,24 @@ def test_a_host_function(cuda_backend):
     assert y[0] == -8
     with pytest.raises(InputError, match="It has: solve, main"):
         bnlab.HostFunction(SOLVE, "sum")
+
+
+def test_an_unknown_first_parameter_is_refused_by_name():
+    with pytest.raises(CompileError, match="`curandState`: the emulator does not support NVIDIA's libraries"):
+        bnlab.Kernel("#include <curand_kernel.h>\n__global__ void k(curandState* s) {}", "k").compile(
+            "emulator"
+        )
+
+
+def test_a_file_in_utf16_and_macros_in_a_dict(tmp_path):
+    (tmp_path / "k.cu").write_bytes("// größe\r\nint n = N;\r\n".encode("utf-16"))
+    source = Source.of(tmp_path / "k.cu", define={"N": 0, "FAST": False})
+    assert (source.text, source.flags) == ("// größe\nint n = N;\n", ["-DN=0", "-DFAST=0"])
+
+
+def test_a_stream_is_known_by_its_type():
+    kernel = bnlab.Kernel("__global__ void k(float* x, int C, CUstream_st* st) {}", "k")
+    assert readings("k", kernel.compile("emulator"), "train", {}) == [{"x": "x", "C": "C", "st": "null"}]
 
 
 @pytest.mark.slow

@@ -70,6 +70,8 @@ def explain(log: str, listing: Listing, emulated: bool = True) -> str:
     for i, entry in enumerate(entries):
         if not (error := re.search(r"\berror(?: #[\w-]+)?: (.*)", entry)):
             continue
+        if "declared void" in entry and _UNDECLARED.search("".join(entries[i + 1 : i + 4])):
+            continue  # GCC's first word on a function whose first parameter has an unknown type
         message = re.sub(r"emu::math::|emu_var_", "", error[1])
         # An error inside a header of the emulator or the system comes with the line that led there.
         around = [] if entry.startswith("entry:") else [entry, *entries[max(i - 1, 0) : i + 8]]

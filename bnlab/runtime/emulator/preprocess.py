@@ -6,10 +6,12 @@ macros. CUDA's keywords come through as they are.
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -32,7 +34,7 @@ _RUNTIME = (
 )
 # The emulator lacks these libraries. Only a use of one is an error.
 _LIBRARY = re.compile(
-    r"(?:cu(?:blas|rand|fft|sparse|solver|dnn|tensor|pti|Complex)(?:_v2|_api|_kernel|Lt|Xt|Dn|Sp)?|mma|nccl|npp[is]?"
+    r"(?:cu(?:blas|rand|fft|sparse|solver|dnn|tensor|pti)(?:_v2|_api|_kernel|Lt|Xt|Dn|Sp)?|mma|nccl|npp[is]?"
     r"|nv(?:ml|rtc|ToolsExt\w*)|cuda_(?:fp[468]|pipeline|pipeline_primitives|awbarrier|texture_types|occupancy)"
     r"|sm_\d+_\w+|texture_\w+)\.h"
     r"|(?:thrust|cub|cuda|cooperative_groups|nvtx3|cutlass|cute|torch|ATen|c10)(?:/\w+)+(?:\.\w+)?"
@@ -90,7 +92,10 @@ class Source:
         if not isinstance(given, str | os.PathLike):
             raise InputError(f"CUDA is given as text or as a file's path, not as {type(given).__name__}.")
         try:
-            text = Path(given).read_text(encoding="utf-8", errors="replace")
+            with open(given, "rb") as file:  # Windows' editors may write UTF-16
+                wide = file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                with io.TextIOWrapper(file, "utf-16" if wide else "utf-8", "replace") as decoded:
+                    text = decoded.read()
         except OSError as error:
             raise InputError(f"Can't read {given}: {error.strerror}.") from None
         if "\0" in text:
@@ -173,6 +178,8 @@ def _stub(path: Path) -> None:
 
 
 def _many(given: object) -> tuple[str, ...]:
+    if isinstance(given, Mapping):
+        return tuple(f"{name}={int(v) if isinstance(v, bool) else v}" for name, v in given.items())
     return tuple(map(str, [given] if isinstance(given, str | os.PathLike) else given))  # type: ignore[call-overload]
 
 

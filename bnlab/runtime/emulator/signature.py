@@ -15,6 +15,7 @@ class Parameter:
     pointer: bool
     const: bool
     size: int  # of a value, in bytes
+    stream: bool = False  # it is a cudaStream_t
 
     def __str__(self) -> str:
         kind = self.dtype.name if self.dtype is not None else "any" if self.pointer else "struct"
@@ -26,7 +27,12 @@ def decode(codes: Sequence[int], names: Sequence[str]) -> tuple[Parameter, ...]:
         names = [""] * len(codes)
     return tuple(
         Parameter(
-            name or f"argument {i + 1}", _dtype(code), bool(code >> 16 & 1), bool(code >> 17 & 1), code >> 18
+            name or f"argument {i + 1}",
+            _dtype(code),
+            bool(code >> 16 & 1),
+            bool(code >> 17 & 1),
+            code >> 18,
+            chr(code & 0xFF) == "S",
         )
         for i, (code, name) in enumerate(zip(codes, names, strict=True))
     )
@@ -34,7 +40,7 @@ def decode(codes: Sequence[int], names: Sequence[str]) -> tuple[Parameter, ...]:
 
 def _dtype(code: int) -> DType | None:
     kind, size = chr(code & 0xFF), code >> 8 & 0xFF
-    return None if kind == "V" else BFLOAT16 if kind == "E" else np.dtype(f"{kind}{size}")
+    return None if kind in "VS" else BFLOAT16 if kind == "E" else np.dtype(f"{kind}{size}")
 
 
 def plain(name: str) -> str:

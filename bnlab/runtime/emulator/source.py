@@ -162,7 +162,7 @@ def _launchers(text: str) -> Iterator[Edit]:
             named = [(name, part) for name, part in each.named_parameters() if name]
             names = ",".join(name for name, _ in named)
             parameters = ", ".join(part[: len(outline(part).partition("=")[0])] for _, part in named)
-            arguments = "".join(f", {name}{'...' * ('...' in part)}" for name, part in named)
+            arguments = "".join(f", {_passed(name, part)}" for name, part in named)
             # The tab sorts it before the check of the launch bounds.
             yield (
                 each.body,
@@ -172,6 +172,11 @@ def _launchers(text: str) -> Iterator[Edit]:
             for use in re.compile(r"\b__(?:func|FUNCTION)__\b").finditer(each.code, each.body - each.start):
                 yield each.start + use.start(), each.start + use.end(), f'"{each.names[-1]}"'
             yield each.end - 1, each.end - 1, f"}}{arguments});"
+
+
+def _passed(name: str, parameter: str) -> str:
+    by_reference = re.search(rf"(?<!&)&[\s.]*(?:__restrict(?:__)?\s+)?{name}\b", parameter)
+    return (f"emu::refer({name})" if by_reference else name) + "..." * ("..." in parameter)
 
 
 def _managed_variables(text: str) -> Iterator[Edit]:

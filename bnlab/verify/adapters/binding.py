@@ -100,7 +100,7 @@ def _by_name(parameter: Parameter, mode: str) -> str | None:
         if _is_whole(parameter) or parameter.dtype not in FLOATS:
             return canonical(parameter.name, (*SIZES, *{"relu"} & set(_SETTINGS[mode])))
         return canonical(parameter.name, (*_SETTINGS[mode], *SIZES))
-    if _key(parameter.name) in ("stream", "custream", "cudastream"):
+    if parameter.stream or _key(parameter.name) in ("stream", "custream", "cudastream"):
         return "null"
     # Whether a `std` includes eps is anyone's guess. `d_x` may be x on the device, or its gradient.
     roles = [role for role in ARRAYS[mode] if role != "std"]

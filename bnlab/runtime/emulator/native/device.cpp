@@ -1,5 +1,9 @@
 // The emulated device as the host sees it: its memory, its streams and its events.
+#include <sys/uio.h>
 #include <time.h>
+
+// What free or realloc is at work on. They read the bytes before it, which is a signal if CUDA allocated it.
+static thread_local void* volatile being_freed;
 
 #ifdef __GLIBC__
 // The sizes of the host's recent allocations, so that a copy can be held to them.
@@ -13,9 +17,30 @@ static size_t heap_bytes(const void* start) { return heap_slot(start).start == s
 extern "C" {
 EMU_EXPORT void* malloc(size_t bytes) noexcept { return noted(__libc_malloc(bytes), bytes); }
 EMU_EXPORT void* calloc(size_t count, size_t item) noexcept { return noted(__libc_calloc(count, item), count * item); }
-EMU_EXPORT void* realloc(void* start, size_t bytes) noexcept { return noted(__libc_realloc(forgotten(start), bytes), bytes); }
-EMU_EXPORT void free(void* start) noexcept { __libc_free(forgotten(start)); }
+EMU_EXPORT void* realloc(void* start, size_t bytes) noexcept {
+  void* const moved = __libc_realloc(being_freed = forgotten(start), bytes);
+  return being_freed = 0, noted(moved, bytes);
 }
+EMU_EXPORT void free(void* start) noexcept { __libc_free(being_freed = forgotten(start)), being_freed = 0; }
+}
+
+// A system call that is given device memory fails with no signal, and few programs look. So these touch it first.
+static void touch(const void* data, size_t bytes) {
+  if (data && bytes && mode != UNCHECKED) (void)*(const volatile char*)data;
+}
+#define EMU_AFTER(check, Result, name, parameters, arguments)               \
+  EMU_EXPORT Result checked_##name parameters asm(#name);                   \
+  Result checked_##name parameters {                                        \
+    static const auto real = (Result(*) parameters)dlsym(RTLD_NEXT, #name); \
+    check;                                                                  \
+    return real arguments;                                                  \
+  }
+EMU_AFTER(touch(data, n), ssize_t, read, (int file, void* data, size_t n), (file, data, n))
+EMU_AFTER(touch(data, n), ssize_t, write, (int file, void* data, size_t n), (file, data, n))
+EMU_AFTER(touch(data, item * n), size_t, fread, (void* data, size_t item, size_t n, FILE* file), (data, item, n, file))
+EMU_AFTER(touch(data, item * n), size_t, fwrite, (void* data, size_t item, size_t n, FILE* file), (data, item, n, file))
+EMU_AFTER(for (int i = 0; i < n; i++) touch(parts[i].iov_base, parts[i].iov_len),  // std::ofstream calls it
+          ssize_t, writev, (int file, const iovec* parts, int n), (file, parts, n))
 }  // namespace emu
 #else
 static size_t heap_bytes(const void*) { return -1; }

@@ -239,11 +239,14 @@ static void on_signal(int number, siginfo_t* info, void* registers) {
   context.called = context.allocated = context.freed = 0;
   if (number == SIGPROF) HOST_FAULT("Timeout in host code: it ran for %g s. Look for an endless loop, or pass a larger timeout.", host_seconds);
   if (a) blame(a);
+  if (a && being_freed)
+    being_freed = 0, HOST_FAULT("Bad free: free, realloc or delete is given memory that CUDA allocated. It goes to %s.", a->kind == PINNED ? "cudaFreeHost" : "cudaFree");
   if (a && a->dead) HOST_FAULT("Use after free: host code touches memory that has been freed. Free it after its last use.");
   if (a && a->kind == DEVICE)
     HOST_FAULT("Device pointer on the host: host code touches byte %td of memory from cudaMalloc. Copy it with cudaMemcpy, "
                "or allocate it with cudaMallocManaged.", address - a->data);
   if (a) HOST_FAULT("Out-of-bounds access on the host: it touches byte %td of an allocation of %zu bytes.", address - a->data, a->bytes);
+  if (number == SIGABRT) HOST_FAULT("Crash in host code: it was aborted, by an exception that nothing catches, by abort(), or by the C library.");
   HOST_FAULT("Crash in host code: it stopped with the signal '%s'.", strsignal(number));
 }
 
@@ -267,6 +270,7 @@ __attribute__((constructor)) static void begin() {
   mode = Mode(number), process = getpid(), stack_top = (char*)__builtin_frame_address(0) + 4096;
   owned_access = on_owned, host_stop = stop_on_host, handler = on_signal;
   setvbuf(stdout, 0, _IOLBF, 0);
+  find_callers();  // its first call allocates, which a handler of a broken heap's signal can't
   clear_shadow(), take_signals(), watch(host_seconds), atexit(finish);
 }
 

@@ -219,6 +219,13 @@ template <class T> EMU_INLINE Argument argument(const T& value) {
     return {};
   }
 }
+// A kernel's reference parameter is a pointer, so what it refers to must be on the device.
+template <class T> struct Reference {
+  T* target;
+  EMU_INLINE operator T&() const { return *target; }
+};
+template <class T> EMU_INLINE Reference<T> refer(T& target) { return {__builtin_addressof(target)}; }
+template <class T> EMU_INLINE Argument argument(const Reference<T>& value) { return argument(value.target); }
 template <class Body, class... A> EMU_INLINE void launch(const char* name, const char* parameters, Body body, A... values) {
   const Argument arguments[] = {argument(values)..., {}};
   auto closure = [=]() mutable { body(values...); };

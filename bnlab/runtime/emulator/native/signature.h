@@ -1,6 +1,7 @@
 // Has the compiler spell out a kernel's parameters, so that typedefs, macros and templates need no parser.
 // Plain C++ that NVRTC accepts too. signature.py decodes the numbers.
 // No name is one letter long: NVRTC reads this with the user's -D macros, such as N and T, defined.
+struct CUstream_st;
 struct __half;
 struct __half2;
 struct __nv_bfloat16;
@@ -12,7 +13,7 @@ namespace bnlab {
 typedef decltype(sizeof(0)) Code;
 template <Code... Codes_> struct Codes {};
 
-// NumPy's letter for the kind of number, and its size. 'V' is anything else; 'E' is bfloat16.
+// NumPy's letter for the kind of number, and its size. 'V' is anything else; 'E' is bfloat16, and 'S' a stream.
 template <char Kind, Code Size> struct Is { static const Code code = Kind | Size << 8; };
 template <class Type_, bool = __is_enum(Type_)> struct Number : Is<'V', 0> {};
 template <class Type_> struct Number<Type_, true> : Is<'i', sizeof(Type_)> {};
@@ -24,6 +25,7 @@ BNLAB_INTEGER(char) BNLAB_INTEGER(short) BNLAB_INTEGER(int) BNLAB_INTEGER(long) 
 BNLAB_NUMBER(char, 'i', 1) BNLAB_NUMBER(bool, 'b', 1) BNLAB_NUMBER(float, 'f', 4) BNLAB_NUMBER(double, 'f', 8)
 BNLAB_NUMBER(__half, 'f', 2) BNLAB_NUMBER(__half2, 'f', 2)
 BNLAB_NUMBER(__nv_bfloat16, 'E', 2) BNLAB_NUMBER(__nv_bfloat162, 'E', 2)
+BNLAB_NUMBER(CUstream_st, 'S', 0)
 BNLAB_VECTORS(float, 'f', 4) BNLAB_VECTORS(double, 'f', 8) BNLAB_VECTORS(int, 'i', 4) BNLAB_VECTORS(uint, 'u', 4)
 template <class Type_, Code Count_> struct Number<Type_[Count_], false> : Number<Type_> {};
 

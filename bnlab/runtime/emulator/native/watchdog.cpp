@@ -36,7 +36,7 @@ static void interrupted(int number, siginfo_t* info, void* context) {
 }
 
 static void (*handler)(int, siginfo_t*, void*) = interrupted;
-constexpr int SIGNALS[] = {SIGPROF, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP};
+constexpr int SIGNALS[] = {SIGPROF, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT};
 
 static void take_signals() {
   constexpr size_t SPARE = 256 << 10;  // the fault may be that the thread's own stack is full
