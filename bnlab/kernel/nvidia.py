@@ -24,6 +24,7 @@ from bnlab.runtime.emulator.source import kernels
 _REPORT = "namespace bnlab { template <class Codes> __global__ void report() {} }\n"
 _VERDICT = "NVIDIA's compiler says so: the text would not run on a GPU."
 _LIBRARIES = ("cublas", "cublasLt", "cudnn", "cufft", "curand", "cusolver", "cusparse")  # linked if included
+_ON_THE_HOST = re.compile(r".*\berror\b.*(?:calling a __host__ function|undefined in device code).*")
 _CODES = "bnlab::report<bnlab::Signature<decltype(&{})>::type>"
 
 
@@ -100,22 +101,41 @@ def build_program(sources: Sequence[Source], arch: str) -> Path:
 
 def accepts_program(source: Source, listing: Listing) -> bool:
     """As `accepts`, by nvcc. `listing` has the files that the source includes."""
-
-    def judge(path: Path) -> None:
-        path.with_name("bnlab.cu").write_text(source.numbered, encoding="utf-8")
-        nvcc.run(["-arch=sm_80", *_nvcc_flags(source), "-ptx", "bnlab.cu", "-o", path.name], path.parent)
-
     try:
-        cached(
-            (*(text for _, text in listing.files), *source.flags, nvcc.version(nvcc.find())), ".ptx", judge
-        )
+        log = _nvcc_errors(source, listing)
     except BackendError:
         return False
-    except CompileError as error:
-        if preprocess(source).lacks_a_library:  # which nvcc may lack too
-            return False
-        raise CompileError(f"{_rejection(error, source, listing)}\n{_VERDICT}") from None
-    return True
+    if log and not preprocess(source).lacks_a_library:  # which nvcc may lack too
+        raise CompileError(f"{_rejection(CompileError(log), source, listing)}\n{_VERDICT}")
+    return not log
+
+
+def refuse_host_code_in_kernels(unit: Unit) -> None:
+    """nvcc is slow, so it is asked only if a kernel seems to reach a host function or variable.
+
+    Its other errors may be those of its version, so they don't count.
+    """
+    used = needed(unit.text, [name.rpartition("::")[2] for name in kernels(unit)], host=False)
+    if any(each.names and (each.is_host_function or each.is_host_variable) for each in used):
+        with suppress(BackendError):
+            if errors := _ON_THE_HOST.findall(_nvcc_errors(unit.source, unit.listing)):
+                error = _rejection(CompileError("\n".join(errors)), unit.source, unit.listing)
+                raise CompileError(f"{error}\n{_VERDICT}")
+
+
+def _nvcc_errors(source: Source, listing: Listing) -> str:
+    def judge(path: Path) -> None:
+        path.with_name("bnlab.cu").write_text(source.numbered, encoding="utf-8")
+        try:
+            nvcc.run(["-arch=sm_80", *_nvcc_flags(source), "-ptx", "bnlab.cu"], path.parent)
+        except CompileError as error:
+            if not re.search(r"\berror\b", str(error)):  # it was killed, say, which is no verdict to keep
+                raise BackendError(f"nvcc failed: {error}") from None
+            path.write_text(str(error), encoding="utf-8")
+        path.touch()
+
+    key = *(text for _, text in listing.files), source.numbered, *source.flags, nvcc.version(nvcc.find())
+    return cached(key, ".errors", judge).read_text(encoding="utf-8")
 
 
 def _nvcc_flags(source: Source) -> list[str]:

@@ -85,6 +85,9 @@ def run_cuda(
         raise InputError("Launches are recorded on the emulator only. Leave out the back end.")
     timeout, backend = check_timeout(timeout), choose_backend("emulator" if on_launch else backend)
     program = build(sources, backend, "counted" if on_launch else "checked" if check else "fast")
+    if check and isinstance(program, Executable):
+        for unit, *_ in program.parts:
+            nvidia.refuse_host_code_in_kernels(unit)
     return execute(program, [Path(sources[0].name).stem, *arguments], timeout, on_launch, echo, capture)
 
 

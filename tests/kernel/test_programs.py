@@ -57,6 +57,13 @@ __global__ void total(float* y) { y[0] += threadIdx.x; }
 __global__ void unset(float* y, int n) { float s; for (int j = 0; j < n; j++) s += j; y[2] = s; }
 __global__ void pad(Padded* y) { Padded p; p.flag = 1, p.sum = 2; *y = p; }
 template <class T> __global__ void assign(T& to, const T &from) { to = from; }
+struct Owner {
+  float* data; int* copies;
+  Owner(int* copies) : copies(copies) { cudaMalloc(&data, 8); }
+  Owner(const Owner& other) : Owner(other.copies) { ++*copies; }
+  ~Owner() { cudaFree(data); }
+};
+__global__ void own(const Owner a, Owner b) { a.data[threadIdx.x] = *(b.data += threadIdx.x) = 1; }
 __global__ void spin(int n) { while (n) __syncthreads(); }
 __global__ void ends(char* p, size_t n) { ((float*)p)[0] = 1, ((float*)p)[n / 4 - 1] = 2; p[5] = 3; }
 __global__ void reverse(float* y) {
@@ -81,6 +88,7 @@ SOUND = {
       pad<<<1, 1>>>((Padded*)y);""",
     "references": """
       cudaMallocManaged(&y, 4); assign<<<1, 1>>>(*y, x[5]); cudaDeviceSynchronize(); assert(*y == 5);""",
+    "objects": "int n = 0; Owner a(&n); own<<<1, 2>>>(a, a); assert(n == 2);",
     "complex numbers": """
       cuComplex* z; cudaMallocManaged(&z, 16); z[0] = make_cuComplex(3, 4), z[1] = make_cuComplex(1, -2);
       apply<<<1, 1>>>([=] __device__ { z[1] = cuCfmaf(z[0], z[1], cuConjf(z[0])); }); cudaDeviceSynchronize();
@@ -360,6 +368,23 @@ def test_a_host_function(cuda_backend):
     assert y[0] == -8
     with pytest.raises(InputError, match="It has: solve, main"):
         bnlab.HostFunction(SOLVE, "sum")
+
+
+def test_a_call_of_the_runtime_in_a_kernel_does_not_hang():
+    source = "__global__ void k(int* p) { cudaMemset(p, 0, 4); }\nint main() { k<<<1, 1>>>(0); }"
+    with pytest.raises(KernelError, match="calls the CUDA runtime"):
+        program.execute(program.build([Source(source)], "emulator", "checked"), ["main"], 1, deadline=20)
+
+
+@pytest.mark.slow
+@needs_nvcc
+def test_a_kernel_that_uses_host_code_is_refused():
+    source = 'int n = 1;\nint f() { return 2; }\n__global__ void k(%s) { printf("%%d", %s); }\nint main() {}'
+    with pytest.raises(
+        CompileError, match=r'(?s):3: error: calling a __host__ function.*"n" is undefined in'
+    ):
+        bnlab.run_cuda(source % ("", "f() + n"), backend="emulator")
+    assert bnlab.run_cuda(source % ("int n", "n"), backend="emulator").ok
 
 
 def test_an_unknown_first_parameter_is_refused_by_name():

@@ -52,6 +52,13 @@ class Declaration:
             r"__(?:global|device)__|\bconstexpr\b", self.head
         )
 
+    @property
+    def is_host_variable(self) -> bool:
+        others = (
+            r"__(?:device|constant|managed|shared)__|\b(?:const|constexpr|typedef|using|struct|class|union)\b"
+        )
+        return self.parameters is None and not re.search(others, self.code)
+
     def named_parameters(self) -> list[tuple[str, str]]:
         """Each parameter's name, which may be empty, and its declaration."""
         parts = [" ".join(part.split()) for _, part in declarators(self.parameters or "")]

@@ -83,7 +83,7 @@ def explain(log: str, listing: Listing, emulated: bool = True) -> str:
         for pattern, lack in _UNKNOWN.items():
             if emulated and not found and unknown and re.fullmatch(pattern, unknown[-1]):
                 return _refusal("::".join(reversed(unknown)), lack, int(at[1]), listing)
-        if unknown and re.search(rf"\b{unknown[0]}\s*[(<]", text):
+        if unknown and "in device code" not in message and re.search(rf"\b{unknown[0]}\s*[(<]", text):
             message += " (misspelt, missing its #include, or a function that this back end does not support)"
         if re.search("No such file|file not found|cannot open source file", message):
             message += ". Name its folder with -I, or with include= in Python."

@@ -70,7 +70,7 @@ class Source:
     around: tuple[str, str] = ("", "")  # code of ours, before and after
 
     def __post_init__(self) -> None:
-        include, define = _many(self.include), _many(self.define)
+        include, define = words(self.include), words(self.define)
         for folder in include:
             if not os.path.isdir(folder):
                 raise InputError(f"The include folder {folder} does not exist.")
@@ -85,7 +85,7 @@ class Source:
     def of(given: object, include: Sequence[str] = (), define: Sequence[str] = ()) -> Source:
         """From text, a path or a Source. A string is a path if it looks like one, as no CUDA text does."""
         if isinstance(given, Source):
-            more = {"include": (*given.include, *_many(include)), "define": (*given.define, *_many(define))}
+            more = {"include": (*given.include, *words(include)), "define": (*given.define, *words(define))}
             return replace(given, **more)  # type: ignore[arg-type]
         if isinstance(given, str) and not re.fullmatch(r"[^\n;{}]+\.(?:cu|cuh|c|cc|cpp|cxx|h|hpp)", given):
             return Source(given, include=include, define=define)
@@ -177,7 +177,8 @@ def _stub(path: Path) -> None:
             path.write_text(_NO_ASSERT * ("assert" in path.name))
 
 
-def _many(given: object) -> tuple[str, ...]:
+def words(given: object) -> tuple[str, ...]:
+    """`include` or `define`, whether it is one, several, or a dict of macros."""
     if isinstance(given, Mapping):
         return tuple(f"{name}={int(v) if isinstance(v, bool) else v}" for name, v in given.items())
     return tuple(map(str, [given] if isinstance(given, str | os.PathLike) else given))  # type: ignore[call-overload]

@@ -161,8 +161,8 @@ def _launchers(text: str) -> Iterator[Edit]:
         if each.is_kernel and each.body:
             named = [(name, part) for name, part in each.named_parameters() if name]
             names = ",".join(name for name, _ in named)
-            parameters = ", ".join(part[: len(outline(part).partition("=")[0])] for _, part in named)
-            arguments = "".join(f", {_passed(name, part)}" for name, part in named)
+            parameters = ", ".join(_held(name, part) for name, part in named)
+            arguments = "".join(f", emu::pass<decltype({name})>({name}){_dots(part)}" for name, part in named)
             # The tab sorts it before the check of the launch bounds.
             yield (
                 each.body,
@@ -174,9 +174,16 @@ def _launchers(text: str) -> Iterator[Edit]:
             yield each.end - 1, each.end - 1, f"}}{arguments});"
 
 
-def _passed(name: str, parameter: str) -> str:
-    by_reference = re.search(rf"(?<!&)&[\s.]*(?:__restrict(?:__)?\s+)?{name}\b", parameter)
-    return (f"emu::refer({name})" if by_reference else name) + "..." * ("..." in parameter)
+def _held(name: str, parameter: str) -> str:
+    """As the body declares it. A pointer keeps its own words, for the sake of __restrict__."""
+    declaration = parameter[: len(outline(parameter).partition("=")[0])]
+    if "*" in outline(declaration, ("<>",)):
+        return declaration
+    return f"emu::Held<decltype({name})>{_dots(parameter)} {name}"
+
+
+def _dots(parameter: str) -> str:
+    return "..." * ("..." in outline(parameter, ("<>",)))
 
 
 def _managed_variables(text: str) -> Iterator[Edit]:

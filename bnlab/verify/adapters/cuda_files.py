@@ -8,6 +8,7 @@ from typing import Any
 
 from bnlab.errors import CompileError, InputError
 from bnlab.kernel import HostFunction, Kernel, Source
+from bnlab.runtime.emulator.preprocess import words
 from bnlab.runtime.emulator.signature import plain
 from bnlab.runtime.emulator.source import host_functions, kernels
 from bnlab.verify.adapters.cuda import HostTarget
@@ -29,7 +30,7 @@ def cuda_target(
     if not isinstance(bind or {}, Mapping):
         raise InputError(f'bind is {bind!r}. Give a dict from their names to ours, such as {{"n": "total"}}.')
     stated = {str(theirs): "null" if ours is None else _text(ours) for theirs, ours in (bind or {}).items()}
-    options = {"backend": backend, "bind": stated, "include": [*map(str, include)], "define": list(define)}
+    options = {"backend": backend, "bind": stated, "include": [*words(include)], "define": [*words(define)]}
     if isinstance(code, str | os.PathLike):
         code, launch = _load(os.fspath(code), launch, include, define)
     elif include or define:

@@ -63,6 +63,7 @@ static void find_callers() {
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 struct Call {
   Call() {
+    if (on_device()) stop("misuse", "calls the CUDA runtime, which is for host code. Call it before or after the launch", 0, 0);
     pthread_mutex_lock(&turn);
     flush_printed();
     context.called = context.allocated = context.freed = context.message[0] = context.callers[0] = 0;

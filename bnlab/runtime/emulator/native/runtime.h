@@ -224,7 +224,24 @@ template <class T> struct Reference {
   T* target;
   EMU_INLINE operator T&() const { return *target; }
 };
-template <class T> EMU_INLINE Reference<T> refer(T& target) { return {__builtin_addressof(target)}; }
+// The device gets an object's bytes: no constructor or destructor runs for a thread's copy.
+template <class T> struct Bytes {
+  alignas(T) char data[sizeof(T)];
+  EMU_INLINE operator T&() { return *(T*)data; }
+};
+template <class T> constexpr bool is_plain = std::is_trivially_copy_constructible_v<T> && std::is_trivially_destructible_v<T>;
+template <class T> using Held = std::conditional_t<is_plain<T>, T, T&>;
+template <class Declared, class T> EMU_INLINE auto pass(T& value) {
+  if constexpr (std::is_reference_v<Declared>) {
+    return Reference<T>{__builtin_addressof(value)};
+  } else if constexpr (is_plain<T>) {
+    return value;
+  } else {
+    Bytes<T> bytes;
+    __builtin_memcpy(bytes.data, (const void*)__builtin_addressof(value), sizeof value);
+    return bytes;
+  }
+}
 template <class T> EMU_INLINE Argument argument(const Reference<T>& value) { return argument(value.target); }
 template <class Body, class... A> EMU_INLINE void launch(const char* name, const char* parameters, Body body, A... values) {
   const Argument arguments[] = {argument(values)..., {}};
