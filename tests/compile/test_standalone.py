@@ -13,6 +13,7 @@ import pytest
 import bnlab
 from bnlab.runtime import cxx
 from tests.compile.graphs import Builder, every_kernel, exact, mlp
+from tests.compile.windows import blocks
 
 
 def build(command, folder):
@@ -41,6 +42,13 @@ def test_cpp_checks_itself(tmp_path, dtype, plain):
     cpp(tmp_path, made.main)
     result = run(tmp_path)
     assert (result.returncode, result.stdout.count("PASS")) == (0, 9), result.stdout
+
+
+def test_a_cnn_builds_with_no_warning_and_checks_itself(tmp_path):
+    net = blocks()
+    cpp(tmp_path, bnlab.generate(net.proto, tmp_path, target="cpp").main)
+    result = run(tmp_path)
+    assert (result.returncode, result.stdout.count("PASS")) == (0, len(net.kept)), result.stdout
 
 
 def test_the_check_fails_on_a_wrong_kernel(tmp_path):

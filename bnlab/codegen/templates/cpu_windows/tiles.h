@@ -42,8 +42,9 @@ SHARED void register_tile(const Real* a, const long long* starts, const int* off
   constexpr int L = 32 / sizeof(Real);
   decltype(load(a)) sum[ROWS][VECTORS];
   sum_in_registers<SCATTERED>(sum, a, starts, offsets, panel, depth, ahead);
+  if (add)
 #pragma GCC unroll 12
-  for (int e = 0; add && e < ROWS * VECTORS; ++e) sum[e / VECTORS][e % VECTORS] += load(sums + e * L);
+    for (int e = 0; e < ROWS * VECTORS; ++e) sum[e / VECTORS][e % VECTORS] += load(sums + e * L);
 #pragma GCC unroll 12
   for (int e = 0; e < ROWS * VECTORS; ++e) store(sums + e * L, sum[e / VECTORS][e % VECTORS]);
 }
@@ -98,10 +99,11 @@ FORMULA void multiply_panel(const Real* a, const long long* starts, long long ro
           SCATTERED ? offsets + front : offsets, weights, run, own, front > 0, weights + run * WIDTH + fetched);
       if (depth > 32 * RUN) carry_run(own, height * VECTORS, rows * WIDTH, front == 0, front + run == depth);
       // A vector of channels at a time, so that their constants are loaded once.
+      if (front + run == depth)
 #pragma GCC unroll 1
-      for (int j = 0; front + run == depth && j < VECTORS; ++j)
+        for (int j = 0; j < VECTORS; ++j)
 #pragma GCC unroll 1
-        for (int i = 0; i < height; ++i) finish(row + i, j, load(own + i * WIDTH + j * L));
+          for (int i = 0; i < height; ++i) finish(row + i, j, load(own + i * WIDTH + j * L));
       row += height;
     }
   }
