@@ -71,7 +71,8 @@ def without_pool(backend):
 def windows(backend):
     """Convolution and pooling, tuned and plain, for compute-sanitizer to watch."""
     from tests.compile.graphs import assert_close
-    from tests.compile.windows import blocks, geometries, in_torch
+    from tests.compile.in_torch import in_torch
+    from tests.compile.windows import blocks, geometries
 
     without_pool(backend)
     for net, plain in itertools.product((blocks(), geometries(seed=0)), (False, True)):

@@ -11,7 +11,8 @@ from bnlab.codegen.expr import evaluate, symbol
 from bnlab.codegen.operators.interpret import interpret
 from bnlab.codegen.tracer import Graph
 from tests.compile.graphs import assert_close
-from tests.compile.windows import Net, in_torch
+from tests.compile.in_torch import in_torch
+from tests.compile.windows import Net
 from tests.runtime.test_cpu_edges import fenced
 
 
