@@ -9,10 +9,10 @@ from bnlab.errors import InputError, ModelError
 from bnlab.runtime.emulator import backend as emulated
 from bnlab.runtime.emulator.checked import CheckedModule
 from tests.compile.graphs import assert_close
-from tests.compile.in_torch import in_torch
+from tests.compile.in_torch import F, in_torch, torch
 from tests.compile.test_cnns import assert_within, in_float64
 from tests.compile.test_standalone import nvcc, run
-from tests.compile.windows import F, Net, blocks, geometries, odd_operands, torch
+from tests.compile.windows import Net, blocks, geometries, odd_operands
 
 SLOW = pytest.mark.slow
 
