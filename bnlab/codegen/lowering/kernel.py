@@ -1,6 +1,6 @@
 """What every kernel family shares: a parameter list, and offsets as C text."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,20 +34,14 @@ class KernelBuilder:
 
     def pointer(self, buffer: Buffer, name: str, *, written: bool = False) -> str:
         """Add a parameter, and return its name, which is numbered if `name` is taken."""
-        unique, uses = name, 1
-        while unique in self._pointers:
-            uses += 1
-            unique = f"{name}{uses}"
+        unique = _unused(name, self._pointers)
         kind = f"{'' if written else 'const '}{C_NAMES[buffer.dtype]}* __restrict__"
         self._pointers[unique] = f"{kind} {unique}", buffer
         return unique
 
     def argument(self, name: str, value: Size) -> str:
         """Pass a size as a parameter, so that layers that differ only in it share the kernel."""
-        unique, uses = name, 1
-        while unique in self._sizes:
-            uses += 1
-            unique = f"{name}{uses}"
+        unique = _unused(name, self._sizes)
         self._sizes[unique] = value
         return unique
 
@@ -98,6 +92,14 @@ class KernelBuilder:
             *self._sizes.values(),
         )
         return Launch(function, arguments, (grid,), (threads if cuda else 1,))
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    unique, uses = name, 1
+    while unique in taken:
+        uses += 1
+        unique = f"{name}{uses}"
+    return unique
 
 
 def tasks_for(pieces: Size, cost: Size, cost_per_task: int) -> Size:
